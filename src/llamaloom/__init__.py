@@ -1,0 +1,1 @@
+"""Run language models in-process on llama.cpp."""

@@ -1,0 +1,1 @@
+"""Sync and async fronts over the engine."""

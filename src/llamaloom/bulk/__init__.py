@@ -1,0 +1,1 @@
+"""Row readers and resumable jobs over files."""

@@ -1,0 +1,1 @@
+"""Decisions over plain data: no threads, clock or foreign calls."""

@@ -1,0 +1,1 @@
+"""The step loop, its commands and mailboxes, and state files."""

@@ -1,0 +1,1 @@
+"""Ray and lm-evaluation-harness."""

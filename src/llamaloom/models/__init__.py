@@ -1,0 +1,1 @@
+"""Model sources, downloads, GGUF inspection, import and memory estimates."""
