@@ -1,0 +1,5 @@
+"""`python -m llamaloom`."""
+
+from llamaloom.cli.main import main
+
+main()

@@ -1,0 +1,61 @@
+"""The `llamaloom` command: finds the subcommand and turns errors into one line."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+
+import click
+
+from llamaloom.errors import Error
+
+# A command's module is imported only when it runs, which keeps start-up quick.
+_COMMANDS = {
+    "run": ("run", "Answer one prompt."),
+    "chat": ("chat", "Chat in the terminal."),
+    "batch": ("batch", "Run a prompt over every row of a file."),
+    "embed": ("embed", "Embed every row of a file."),
+    "rerank": ("rerank", "Order the rows of a file by how well they answer a query."),
+    "serve": ("serve", "Start an OpenAI-compatible server."),
+    "pull": ("pull", "Download a model into the cache."),
+    "list": ("listing", "List the cached models."),
+    "rm": ("rm", "Remove a model from the cache."),
+    "inspect": ("inspect", "Show a model's metadata, template and memory needs."),
+    "doctor": ("doctor", "Show the engine's version, CPU features, devices and threads."),
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module = importlib.import_module(f"llamaloom.cli.{_COMMANDS[cmd_name][0]}")
+        command: click.Command = module.command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="llamaloom")
+def cli() -> None:
+    """Run language models on your own hardware."""
+
+
+def main() -> None:
+    """Run the command line."""
+    try:
+        cli(prog_name="llamaloom")
+    except BrokenPipeError:
+        # The reader has gone, so the flush at exit must not fail a second time.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (Error, OSError) as error:
+        click.echo(f"Error: {' '.join(str(error).split())}", err=True)
+        sys.exit(1)

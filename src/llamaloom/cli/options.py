@@ -1,0 +1,71 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+model_option = click.option(
+    "-m",
+    "--model",
+    "source",
+    metavar="SOURCE",
+    envvar="LLAMALOOM_MODEL",
+    default=DEFAULT_MODEL,
+    show_default=True,
+    show_envvar=True,
+    help="A GGUF file, a hub repository, or a folder of safetensors.",
+)
+
+_ENGINE = {
+    "context_size": (click.IntRange(min=2), "The most tokens that one request holds."),
+    "pool_size": (click.IntRange(min=2), "The cache cells that all requests share."),
+    "sequences": (click.IntRange(1, 192), "The most requests computed at once."),
+    "threads": (click.IntRange(min=1), "CPU threads. By default, all that are usable."),
+    "gpu_layers": (click.IntRange(min=0), "Layers on the GPU. By default, all that fit."),
+    "draft": (click.STRING, "A smaller model that drafts tokens for this one."),
+}
+
+_SAMPLING = {
+    "max_tokens": (click.IntRange(min=0), "The most tokens to generate."),
+    "temperature": (click.FloatRange(min=0), "0, the default, always takes the likeliest token."),
+    "top_k": (click.IntRange(min=0), "Sample among this many tokens; 0 for all."),
+    "top_p": (click.FloatRange(0, 1), "Sample among tokens that make up this probability."),
+    "min_p": (click.FloatRange(0, 1), "Drop tokens under this share of the best probability."),
+    "repeat_penalty": (click.FloatRange(min=0, min_open=True), "Above 1 discourages repeats."),
+    "seed": (click.IntRange(min=0), "Makes sampling repeatable."),
+}
+
+
+def _add(command: _Command, table: dict[str, Any]) -> _Command:
+    for name, (kind, text) in reversed(table.items()):
+        command = click.option(f"--{name.replace('_', '-')}", type=kind, help=text)(command)
+    return command
+
+
+def engine_options(command: _Command) -> _Command:
+    """Add the options that `LLM` takes. `engine_keywords` collects them."""
+    return _add(command, _ENGINE)
+
+
+def sampling_options(command: _Command) -> _Command:
+    """Add the sampling options. `sampling_keywords` collects them."""
+    command = click.option("--stop", multiple=True, help="Stop at this text. Repeatable.")(command)
+    return _add(command, _SAMPLING)
+
+
+def engine_keywords(options: dict[str, Any]) -> dict[str, Any]:
+    """The engine options that the user gave."""
+    return {name: options[name] for name in _ENGINE if options[name] is not None}
+
+
+def sampling_keywords(options: dict[str, Any]) -> dict[str, Any]:
+    """The sampling options that the user gave."""
+    given = {name: options[name] for name in _SAMPLING if options[name] is not None}
+    return {**given, "stop": list(options["stop"])} if options["stop"] else given
