@@ -1,0 +1,229 @@
+"""Random-weight GGUF files that run every kind of memory on the real engine in milliseconds.
+
+Token ids 0 to 255 are the bytes of the same value, so a text's tokens are `list(text.encode())`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+KINDS = ("attention", "window", "recurrent", "hybrid")
+
+BOS, EOS, IM_START, IM_END = range(256, 260)
+FIM_PREFIX, FIM_SUFFIX, FIM_MIDDLE = range(260, 263)
+VOCABULARY_SIZE = 260
+WINDOW = 16
+WIDTH = 64
+LAYERS = 2
+
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+_CONTROL = ("<s>", "</s>", "<|im_start|>", "<|im_end|>")
+_INFILL = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
+_HEADS = 2
+_HIDDEN = 128
+
+
+def write_model(
+    path: str | Path,
+    kind: str = "attention",
+    *,
+    seed: int = 0,
+    context_size: int = 4096,
+    template: str | None = CHATML,
+    infill: bool = False,
+    add_bos: bool = True,
+    control_tokens: Sequence[str] = (),
+    user_tokens: Sequence[str] = (),
+    endless: bool = True,
+) -> Path:
+    """Write a model of one of `KINDS`: llama, gemma3, mamba or lfm2.
+
+    The infill tokens, `control_tokens` and `user_tokens` follow id 259, in that order. While
+    `endless`, all but the byte tokens have a logit of 0, far under the best, so that a greedy or
+    top-k run goes on to its limit unless `logit_bias` says otherwise.
+    """
+    architecture, add_layers = _ARCHITECTURES[kind]
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_name(f"tiny-{kind}")
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    writer.add_context_length(context_size)
+    writer.add_embedding_length(WIDTH)
+    writer.add_block_count(LAYERS)
+    writer.add_layer_norm_rms_eps(1e-5)
+    control = [*_CONTROL, *(_INFILL if infill else ()), *control_tokens]
+    size = _add_vocabulary(writer, control, user_tokens)
+    writer.add_add_bos_token(add_bos)
+    if template is not None:
+        writer.add_chat_template(template)
+
+    weights = _Weights(writer, seed)
+    add_layers(writer, weights)
+    # Gemma multiplies its embeddings by the root of the width.
+    weights.matrix("token_embd", size, WIDTH, gain=1 if kind == "window" else WIDTH**0.5)
+    weights.ones("token_embd_norm" if kind == "hybrid" else "output_norm")
+    output = weights.normal(size, WIDTH) * 2 / WIDTH**0.5
+    if endless:
+        output[BOS:] = 0
+    weights.add("output.weight", output)
+    return _finish(writer, path)
+
+
+def write_adapter(path: str | Path, *, seed: int = 0, rank: int = 4) -> Path:
+    """Write a LoRA adapter for the "attention" model. It changes cached keys and values too."""
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, float(rank))
+    weights = _Weights(writer, seed)
+    for layer in range(LAYERS):
+        for part in ("attn_q", "attn_k", "attn_v"):
+            name = f"blk.{layer}.{part}.weight"
+            weights.add(f"{name}.lora_a", weights.normal(rank, WIDTH) / WIDTH**0.5)
+            weights.add(f"{name}.lora_b", weights.normal(WIDTH, rank) * 0.7 / rank**0.5)
+    return _finish(writer, path)
+
+
+class _Weights:
+    def __init__(self, writer: gguf.GGUFWriter, seed: int) -> None:
+        self._writer = writer
+        self._random = np.random.default_rng(seed)
+
+    def normal(self, *shape: int) -> np.ndarray:
+        return self._random.standard_normal(shape)
+
+    def add(self, name: str, values: np.ndarray) -> None:
+        self._writer.add_tensor(name, values.astype(np.float32))
+
+    def matrix(self, name: str, rows: int, columns: int, *, gain: float = 1) -> None:
+        self.add(f"{name}.weight", self.normal(rows, columns) * gain / columns**0.5)
+
+    def ones(self, name: str, size: int = WIDTH, *, gain: float = 1) -> None:
+        self.add(f"{name}.weight", np.full(size, gain))
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, control: Sequence[str], user: Sequence[str]) -> int:
+    # Byte-level BPE spells the bytes that do not print with the characters from U+0100 on.
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    stand_ins = iter(range(256, 512))
+    letters = [chr(byte if byte in printable else next(stand_ins)) for byte in range(256)]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([*letters, *control, *user])
+    writer.add_token_types(
+        [gguf.TokenType.NORMAL] * len(letters)
+        + [gguf.TokenType.CONTROL] * len(control)
+        + [gguf.TokenType.USER_DEFINED] * len(user)
+    )
+    # The engine demands a merge. UTF-8 never holds the byte 0xFF, so this one never applies.
+    writer.add_token_merges([f"{letters[0xFF]} {letters[0xFF]}"])
+    writer.add_bos_token_id(BOS)
+    writer.add_eos_token_id(EOS)
+    return len(letters) + len(control) + len(user)
+
+
+def _add_attention(
+    weights: _Weights, layer: int, *, head_norms: bool = False, gain: float = 3
+) -> None:
+    weights.ones(f"blk.{layer}.attn_norm")
+    for part in ("q", "k", "v"):
+        weights.matrix(f"blk.{layer}.attn_{part}", WIDTH, WIDTH)
+    # Attention averages its values, so without a gain the context would hardly count.
+    weights.matrix(f"blk.{layer}.attn_output", WIDTH, WIDTH, gain=gain)
+    if head_norms:
+        weights.ones(f"blk.{layer}.attn_q_norm", WIDTH // _HEADS)
+        weights.ones(f"blk.{layer}.attn_k_norm", WIDTH // _HEADS)
+
+
+def _add_feed_forward(weights: _Weights, layer: int) -> None:
+    weights.ones(f"blk.{layer}.ffn_norm")
+    weights.matrix(f"blk.{layer}.ffn_gate", _HIDDEN, WIDTH)
+    weights.matrix(f"blk.{layer}.ffn_up", _HIDDEN, WIDTH)
+    weights.matrix(f"blk.{layer}.ffn_down", WIDTH, _HIDDEN)
+
+
+def _add_shape(writer: gguf.GGUFWriter, key_heads: int | list[int] = _HEADS) -> None:
+    writer.add_feed_forward_length(_HIDDEN)
+    writer.add_head_count(_HEADS)
+    writer.add_head_count_kv(key_heads)
+
+
+def _add_llama(writer: gguf.GGUFWriter, weights: _Weights) -> None:
+    _add_shape(writer)
+    for layer in range(LAYERS):
+        _add_attention(weights, layer)
+        _add_feed_forward(weights, layer)
+
+
+def _add_gemma3(writer: gguf.GGUFWriter, weights: _Weights) -> None:
+    _add_shape(writer)
+    writer.add_sliding_window(WINDOW)
+    # Every second layer is global: layer 0 slides and layer 1 sees everything.
+    writer.add_sliding_window_pattern(2)
+    for layer in range(LAYERS):
+        _add_attention(weights, layer, head_norms=True)
+        _add_feed_forward(weights, layer)
+        weights.ones(f"blk.{layer}.post_attention_norm")
+        weights.ones(f"blk.{layer}.post_ffw_norm", gain=0.5)
+
+
+def _add_mamba(writer: gguf.GGUFWriter, weights: _Weights) -> None:
+    inner, state, rank, kernel = 2 * WIDTH, 16, 4, 4
+    writer.add_feed_forward_length(0)
+    writer.add_head_count(0)
+    writer.add_ssm_conv_kernel(kernel)
+    writer.add_ssm_inner_size(inner)
+    writer.add_ssm_state_size(state)
+    writer.add_ssm_time_step_rank(rank)
+    for layer in range(LAYERS):
+        block = f"blk.{layer}"
+        weights.ones(f"{block}.attn_norm")
+        weights.matrix(f"{block}.ssm_in", 2 * inner, WIDTH)
+        weights.matrix(f"{block}.ssm_conv1d", inner, kernel)
+        weights.add(f"{block}.ssm_conv1d.bias", np.full(inner, -0.4))
+        weights.matrix(f"{block}.ssm_x", rank + 2 * state, inner, gain=2)
+        weights.matrix(f"{block}.ssm_dt", inner, rank)
+        weights.add(f"{block}.ssm_dt.bias", np.full(inner, -1.5))
+        # Slow decay, so that the state remembers tokens from hundreds of steps back.
+        weights.add(f"{block}.ssm_a", np.tile(-np.geomspace(0.005, 1, state), (inner, 1)))
+        weights.add(f"{block}.ssm_d", np.ones(inner))
+        weights.matrix(f"{block}.ssm_out", WIDTH, inner)
+
+
+def _add_lfm2(writer: gguf.GGUFWriter, weights: _Weights) -> None:
+    kernel = 3
+    # A layer without key heads is a convolution.
+    _add_shape(writer, key_heads=[0, _HEADS])
+    writer.add_shortconv_l_cache(kernel)
+    weights.ones("blk.0.attn_norm")
+    weights.matrix("blk.0.shortconv.conv", WIDTH, kernel)
+    weights.matrix("blk.0.shortconv.in_proj", 3 * WIDTH, WIDTH)
+    weights.matrix("blk.0.shortconv.out_proj", WIDTH, WIDTH)
+    _add_attention(weights, 1, head_norms=True, gain=12)
+    for layer in range(LAYERS):
+        _add_feed_forward(weights, layer)
+
+
+_ARCHITECTURES: dict[str, tuple[str, Callable[[gguf.GGUFWriter, _Weights], None]]] = {
+    "attention": ("llama", _add_llama),
+    "window": ("gemma3", _add_gemma3),
+    "recurrent": ("mamba", _add_mamba),
+    "hybrid": ("lfm2", _add_lfm2),
+}
+
+
+def _finish(writer: gguf.GGUFWriter, path: str | Path) -> Path:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return Path(path)
