@@ -1,0 +1,79 @@
+"""A native pointer that is never freed while it is in use."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from typing import NoReturn
+
+from llamaloom.errors import ClosedError, StateError
+
+
+def check_process(pid: int, what: str) -> None:
+    """Refuse to use, in a forked child, what process `pid` opened."""
+    if pid != os.getpid():
+        raise StateError(
+            f"This {what} was opened before fork(), and its threads did not survive it. "
+            'Start workers with the "spawn" method and open the model in each.'
+        )
+
+
+def refuse_pickling(what: str) -> NoReturn:
+    """Say why native memory cannot be sent to another process."""
+    raise StateError(
+        f"A {what} holds native memory and cannot be pickled or copied. "
+        'Start workers with the "spawn" method and open the model in each.'
+    )
+
+
+class Handle:
+    """Counts the users of a pointer. `with handle as pointer:` is one use.
+
+    `close` never waits: the last user frees the pointer.
+    """
+
+    def __init__(self, pointer: int, free: Callable[[int], object], what: str) -> None:
+        self.pointer = pointer
+        self.closed = False
+        self._free = free
+        self._what = what
+        self._pid = os.getpid()
+        self._users = 1
+        # Reentrant, because the garbage collector can run a finalizer inside the lock.
+        self._lock = threading.RLock()
+
+    def retain(self) -> int:
+        """Keep the pointer valid until the matching `release`."""
+        check_process(self._pid, self._what)
+        with self._lock:
+            if self.closed:
+                raise ClosedError(f"The {self._what} is closed.")
+            self._users += 1
+        return self.pointer
+
+    def release(self) -> None:
+        """End one use."""
+        with self._lock:
+            self._users -= 1
+            last = self._users == 0
+        if last:
+            self._free(self.pointer)
+
+    def close(self) -> None:
+        """Refuse new users, and free the pointer once the present ones are done."""
+        if self._pid != os.getpid():
+            return
+        with self._lock:
+            was_closed, self.closed = self.closed, True
+        if not was_closed:
+            self.release()
+
+    def __enter__(self) -> int:
+        return self.retain()
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling(self._what)

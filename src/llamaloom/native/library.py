@@ -1,0 +1,78 @@
+"""Loads the engine once, and sends its log to `logging`."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import functools
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_ERROR, _CONTINUED = 4, 5
+# The engine's warnings are routine (a full pool, a padded size), and its errors come back as
+# exceptions, so neither is worth a line on the user's terminal by default.
+_LEVELS = {3: logging.INFO, _ERROR: logging.INFO}
+
+_logger = logging.getLogger("llamaloom.native")
+_lock = threading.Lock()
+_thread = threading.local()
+_callbacks: list[object] = []
+
+
+def library() -> Any:
+    """The engine's C bindings, ready for use."""
+    with _lock:
+        return _load()
+
+
+@functools.cache
+def _load() -> Any:
+    from llama_cpp import llama_cpp as bindings
+
+    api: Any = bindings
+    callback = api.llama_log_callback(_log)
+    _callbacks.append(callback)
+    api.llama_log_set(callback, None)
+    # Native destructors may log after the interpreter has gone.
+    atexit.register(api.llama_log_set, ctypes.cast(None, api.llama_log_callback), None)
+    api.llama_backend_init()
+    return api
+
+
+@functools.cache
+def quick(name: str) -> Any:
+    """A binding that keeps the GIL, for calls of a few microseconds.
+
+    Beside a busy Python thread, each release of the GIL costs a wait of 5 ms to get it back.
+    """
+    api = library()
+    function = getattr(api, name)
+    prototype = ctypes.PYFUNCTYPE(function.restype, *function.argtypes)
+    return prototype((name, api._lib))
+
+
+@contextmanager
+def captured_errors() -> Iterator[list[str]]:
+    """Collect the errors that the engine logs on this thread: its calls return no reason."""
+    outer = getattr(_thread, "errors", None)
+    errors: list[str] = []
+    _thread.errors = errors
+    try:
+        yield errors
+    finally:
+        _thread.errors = outer
+
+
+def _log(level: int, text: bytes | None, _: object) -> None:
+    if level == _CONTINUED:
+        level = getattr(_thread, "level", 0)
+    _thread.level = level
+    line = (text or b"").decode(errors="replace").strip()
+    if not line:
+        return
+    if level == _ERROR and (errors := getattr(_thread, "errors", None)) is not None:
+        errors.append(line)
+    _logger.log(_LEVELS.get(level, logging.DEBUG), "%s", line)

@@ -1,0 +1,134 @@
+"""A loaded model's weights and facts."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llamaloom.errors import InputError, InsufficientMemoryError, ModelError
+from llamaloom.native.handle import Handle
+from llamaloom.native.library import captured_errors, library
+from llamaloom.native.vocabulary import NativeVocabulary
+
+SPLIT_MODES = ("none", "layer", "row", "tensor")
+_EXPERTS = rb"\.ffn_[a-z_]+_(ch)?exps"
+_NO_ROPE = -1
+
+
+class _Override(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+class NativeModel:
+    """Weights and vocabulary. Whatever uses `handle` retains it for as long as it does."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        vocab_only: bool = False,
+        gpu_layers: int = -1,
+        mmap: bool = True,
+        mlock: bool = False,
+        split_mode: str = "layer",
+        tensor_split: Sequence[float] | None = None,
+        main_gpu: int = 0,
+        cpu_experts: bool = False,
+        on_progress: Callable[[float], object] | None = None,
+    ) -> None:
+        api = library()
+        params = api.llama_model_default_params()
+        params.vocab_only = vocab_only
+        params.n_gpu_layers = gpu_layers
+        params.load_mode = int(mmap) + 2 * int(mlock)
+        params.split_mode = SPLIT_MODES.index(split_mode)
+        params.main_gpu = main_gpu
+        # The engine keeps these two pointers, so the arrays live as long as the model.
+        split = _tensor_split(tensor_split or (), api.llama_max_devices())
+        overrides = _experts_on_cpu(api) if cpu_experts else None
+        params.tensor_split = split
+        params.tensor_buft_overrides = ctypes.cast(overrides, ctypes.c_void_p)
+        pointer = _load(api, path, params, on_progress)
+
+        def free(model: int, _arrays: object = (split, overrides)) -> None:
+            api.llama_model_free(model)
+
+        self.handle = Handle(pointer, free, "model")
+        try:
+            self.vocabulary = NativeVocabulary(self.handle)
+        except BaseException:
+            self.close()
+            raise
+        self.vocab_only = vocab_only
+        self.adapter_lock = threading.RLock()
+        self.description = _description(api, pointer) if not vocab_only else "vocabulary only"
+        self.size: int = api.llama_model_size(pointer)
+        self.parameters: int = api.llama_model_n_params(pointer)
+        self.trained_context_size: int = api.llama_model_n_ctx_train(pointer)
+        self.window: int = api.llama_model_n_swa(pointer)
+        self.recurrent: bool = api.llama_model_is_recurrent(pointer)
+        self.hybrid: bool = api.llama_model_is_hybrid(pointer)
+        self.has_encoder: bool = api.llama_model_has_encoder(pointer)
+        self.diffusion: bool = api.llama_model_is_diffusion(pointer)
+        self.rotary: bool = api.llama_model_rope_type(pointer) != _NO_ROPE
+
+    def close(self) -> None:
+        """Free the weights, as soon as no context or call uses them."""
+        self.handle.close()
+
+
+def load_failure(what: str, errors: Sequence[str]) -> ModelError | InsufficientMemoryError:
+    """The error for a load or an allocation that failed, from what the engine logged."""
+    reason = "; ".join(dict.fromkeys(errors[:3])) or "the engine gave no reason"
+    if any(word in reason for word in ("allocate", "bad_alloc", "out of memory")):
+        return InsufficientMemoryError(f"There is not enough memory to {what}: {reason}.")
+    return ModelError(f"The engine could not {what}: {reason}.")
+
+
+def _load(
+    api: Any,
+    path: str | os.PathLike[str],
+    params: Any,
+    on_progress: Callable[[float], object] | None,
+) -> int:
+    raised: list[BaseException] = []
+
+    def report(fraction: float, _: object) -> bool:
+        try:
+            if on_progress:
+                on_progress(fraction)
+        except BaseException as error:
+            raised.append(error)
+        return not raised
+
+    params.progress_callback = callback = api.llama_progress_callback(report)
+    with captured_errors() as errors:
+        pointer: int | None = api.llama_model_load_from_file(os.fsencode(path), params)
+    del callback
+    if raised:
+        if pointer:
+            api.llama_model_free(pointer)
+        raise raised[0]
+    if not pointer:
+        raise load_failure(f"load {os.fspath(path)}", errors)
+    return pointer
+
+
+def _description(api: Any, pointer: int) -> str:
+    buffer = ctypes.create_string_buffer(256)
+    api.llama_model_desc(pointer, buffer, len(buffer))
+    return buffer.value.decode(errors="replace")
+
+
+def _tensor_split(shares: Sequence[float], devices: int) -> Any:
+    if len(shares) > devices:
+        raise InputError(f"tensor_split has {len(shares)} shares; the limit is {devices}.")
+    return (ctypes.c_float * devices)(*shares)
+
+
+def _experts_on_cpu(api: Any) -> Any:
+    cpu_buffers = ctypes.CFUNCTYPE(ctypes.c_void_p)(("ggml_backend_cpu_buffer_type", api._lib))
+    return (_Override * 2)(_Override(_EXPERTS, cpu_buffers()))
