@@ -1,0 +1,208 @@
+"""A job's output, in which each row lands exactly once however often the job is stopped.
+
+The output lines are the record of what is done, so there is no checkpoint that could disagree
+with them. A small file beside the output says which job they belong to. Rows may be written in
+any order.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from llamaloom.bulk.output import OutputFile
+from llamaloom.bulk.rows import Row
+from llamaloom.errors import InputError, StateError
+
+JOB_FORMAT = "llamaloom-batch"
+JOB_VERSION = 1
+
+_START_OVER = "Pass --overwrite to start again, or choose another output."
+
+
+def encode_record(record: Mapping[str, Any]) -> bytes:
+    """One output line."""
+    text = json.dumps(record, ensure_ascii=False)
+    # These are legal in JSON, but str.splitlines and many editors break lines at them.
+    for separator in "\x85\u2028\u2029":
+        text = text.replace(separator, f"\\u{ord(separator):04x}")
+    return text.encode("utf-8", "backslashreplace") + b"\n"
+
+
+class Journal:
+    """Holds the output at `path`. Call `start`, then `write` once for each row it returns."""
+
+    def __init__(self, path: Path, mode: Literal["new", "resume", "overwrite"] = "new") -> None:
+        self._file = OutputFile(path)
+        self._job_path = path.with_name(path.name + ".job")
+        self._resuming = mode == "resume" and self._file.size > 0
+        self._done = _IndexSet()
+        self.finished = 0
+        """Rows in the output, from this run and earlier ones."""
+        self.failed = 0
+        """How many of those have an error."""
+        if mode == "new" and self._file.size:
+            self.close()
+            raise InputError(
+                f"{path} already exists. Pass --resume to go on with it, or --overwrite."
+            )
+
+    def start(
+        self, settings: Mapping[str, Any], rows: Iterable[Row], *, digest: str | None
+    ) -> Iterator[Row]:
+        """Return the rows still to do. A job that cannot be resumed is left as it was.
+
+        `settings` is whatever decides the answers. `digest` is of the whole input, if known.
+        """
+        rows = iter(rows)
+        job = {"format": JOB_FORMAT, "version": JOB_VERSION, "input": digest, "settings": settings}
+        if not self._resuming:
+            # An input that cannot be read at all must not cost the user an older output.
+            first = list(itertools.islice(rows, 1))
+            # Emptied first, so that old rows are never found under the new job's name.
+            self._file.keep(0)
+            self._save_job(job)
+            return itertools.chain(first, rows)
+
+        self._check_job(json.loads(json.dumps(job)))
+        size, last, checksum = self._scan()
+        gaps = []
+        reached = -1
+        for row in itertools.islice(rows, min(last + 1, 2**62)):
+            reached = row.index
+            if row.index in self._done:
+                checksum ^= _row_hash(row.index, row.data)
+            else:
+                gaps.append(row)
+        if checksum or reached != last:
+            raise self._refusal("the input has changed: its rows are not those in the output")
+        self._file.keep(size)
+        return itertools.chain(gaps, rows)
+
+    def write(self, record: Mapping[str, Any]) -> bool:
+        """Append `record`, unless its row is already there, as after a worker's retry."""
+        if record["index"] in self._done:
+            return False
+        try:
+            self._file.append(encode_record(record))
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"Cannot write {self._file.path}: {error.strerror}. Its {self.finished:,} rows "
+                "are safe. Make room, then run again with --resume",
+            ) from error
+        self._count(record)
+        return True
+
+    def close(self) -> None:
+        """Flush the output and let another run have it."""
+        self._file.close()
+
+    def _count(self, record: Mapping[str, Any]) -> None:
+        self._done.add(record["index"])
+        self.finished += 1
+        self.failed += "error" in record
+
+    def _scan(self) -> tuple[int, int, int]:
+        """Read the output. Returns its intact size, its highest index and its rows' checksum."""
+        size, last, checksum = 0, -1, 0
+        with self._file.reader() as lines:
+            for number, line in enumerate(lines, start=1):
+                record = _decode_record(line)
+                if record is None and line.strip():
+                    at_end = size + len(line) == self._file.size
+                    if at_end and (not line.endswith(b"\n") or line.startswith((b"{", b"\0"))):
+                        break
+                    raise self._refusal(f"line {number} is damaged (delete it to redo its row)")
+                if record is not None:
+                    if record["index"] in self._done:
+                        raise self._refusal(f"line {number} repeats row {record['index']}")
+                    self._count(record)
+                    last = max(last, record["index"])
+                    checksum ^= _row_hash(record["index"], record["input"])
+                size += len(line)
+        return size, last, checksum
+
+    def _save_job(self, job: Mapping[str, Any]) -> None:
+        # No row is written until this is on disk, and an empty output ignores a torn copy.
+        with self._job_path.open("w", encoding="ascii") as file:
+            file.write(json.dumps(job, indent=2) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _check_job(self, job: Mapping[str, Any]) -> None:
+        try:
+            saved = json.loads(self._job_path.read_bytes())
+        except FileNotFoundError:
+            raise self._refusal(f"{self._job_path}, which names its job, is missing") from None
+        except (ValueError, RecursionError):
+            saved = None
+        if not isinstance(saved, dict) or saved.get("format") != JOB_FORMAT:
+            raise self._refusal(f"{self._job_path} is damaged")
+        if saved.get("version") != JOB_VERSION:
+            raise self._refusal(
+                f"{self._job_path} has format version {saved.get('version')}, and this "
+                f"llamaloom reads version {JOB_VERSION}"
+            )
+        before, now = saved.get("settings"), job["settings"]
+        if not isinstance(before, dict):
+            raise self._refusal(f"{self._job_path} is damaged")
+        # Compared as text, because the order of a schema's properties shapes the answer.
+        changed = [
+            name for name in {**before, **now} if repr(before.get(name)) != repr(now.get(name))
+        ]
+        if saved.get("input") and job["input"] and saved["input"] != job["input"]:
+            changed.insert(0, "input")
+        if changed:
+            verb = "has" if len(changed) == 1 else "have"
+            raise self._refusal(
+                f"the {' and '.join(changed)} {verb} changed since it was started "
+                f"(see {self._job_path})"
+            )
+
+    def _refusal(self, cause: str) -> StateError:
+        return StateError(f"Cannot resume {self._file.path}: {cause}. {_START_OVER}")
+
+
+def _decode_record(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line) if line.endswith(b"\n") else None
+    except (ValueError, RecursionError):
+        return None
+    whole = (
+        isinstance(record, dict)
+        and type(record.get("index")) is int
+        and record["index"] >= 0
+        and "input" in record
+        and not record.keys().isdisjoint(("text", "value", "error"))
+    )
+    return record if whole else None
+
+
+def _row_hash(index: int, data: Any) -> int:
+    text = json.dumps([index, data], sort_keys=True)
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=16).digest(), "big")
+
+
+class _IndexSet:
+    """A set of row numbers whose size follows how far they are out of order, not their count."""
+
+    def __init__(self) -> None:
+        self._below = 0
+        self._pages: dict[int, int] = {}
+
+    def __contains__(self, index: int) -> bool:
+        page, bit = divmod(index, 1024)
+        return page < self._below or bool(self._pages.get(page, 0) >> bit & 1)
+
+    def add(self, index: int) -> None:
+        page, bit = divmod(index, 1024)
+        self._pages[page] = self._pages.get(page, 0) | 1 << bit
+        while self._pages.get(self._below, 0).bit_count() == 1024:
+            del self._pages[self._below]
+            self._below += 1
