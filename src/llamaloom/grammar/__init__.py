@@ -1,1 +1,7 @@
-"""Constrained output, on llguidance."""
+"""Structured output: schemas, regexes and grammars, enforced token by token with llguidance."""
+
+from llamaloom.grammar.grammar import Grammar, embed_json
+from llamaloom.grammar.schema import Layout
+from llamaloom.grammar.state import GrammarState
+
+__all__ = ["Grammar", "GrammarState", "Layout", "embed_json"]

@@ -1,0 +1,179 @@
+"""Compiling Lark text with llguidance, and the cache of what has been compiled."""
+
+from __future__ import annotations
+
+import re
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future
+from concurrent.futures import TimeoutError as FutureTimeoutError
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits
+from numpy.typing import NDArray
+
+from llamaloom.errors import GrammarError
+from llamaloom.grammar.lark import number_tokens
+from llamaloom.grammar.limits import COMPILE_SECONDS
+from llamaloom.grammar.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llamaloom.core.vocabulary import Vocabulary
+
+T = TypeVar("T")
+
+CACHED_PROGRAMS = 64
+_STACK_BYTES = 256 * 2**20
+_TOKENS_PER_REFUEL = 128
+# A recursive GBNF grammar is parsed by character, which takes more items than the default allows.
+_LIMITS = LLParserLimits(step_max_items=2_000_000, max_lexer_states=100_000, verbose_errors=False)
+# GrammarState applies forced tokens itself, so that a mask never calls back into Python.
+_OPTIONS = '\n%llguidance {"no_forcing": true}\n'
+_LOCATION = re.compile(r"at (\d+)\(\d+\): ")
+_DETAIL = re.compile(r"\n\s*(?:\d+ \||<non-verbose/>|<backtrace>).*", re.DOTALL)
+
+
+def find_fault(source: str, *, located: bool = False) -> str | None:
+    """Why llguidance cannot enforce all of `source`, in one line, or None if it can."""
+    _, faults = _on_large_stack(
+        lambda: LLMatcher.validate_grammar_with_warnings(source, limits=_LIMITS)
+    )
+    return explain(faults[0], located=located) if faults else None
+
+
+def explain(message: str, *, located: bool = False) -> str:
+    """Make one line of a message from llguidance."""
+    if message.startswith("NoExtensionBias"):
+        return "no token of this model can continue the text."
+    if message.startswith("panic"):
+        message = f"it is too large or too complex ({message.splitlines()[0]})"
+    message = _LOCATION.sub(r"line \1: " if located else "", _DETAIL.sub("", message))
+    line = " ".join(message.split()).rstrip(".")
+    return f"{line}." if len(line) <= 400 else f"{line[:200]} ... {line[-200:]}."
+
+
+class Program:
+    """One grammar, compiled for one vocabulary.
+
+    Its matchers share a lexer that is built as text is seen, so later requests run faster. That
+    lexer fails for good when it runs out of fuel or states, and `renew` then replaces it.
+    """
+
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._source = source
+        self._lock = threading.Lock()
+        self._template: LLMatcher | None = None
+        self._tokens_seen = 0
+
+    def template(self) -> LLMatcher:
+        """The matcher before the first token, compiled on the first call. Use only its copies."""
+        with self._lock:
+            if self._template is None:
+                self._template = _on_large_stack(self._compile)
+            return self._template
+
+    def renew(self, worn: LLMatcher) -> LLMatcher:
+        """A template with another lexer than that of `worn`."""
+        with self._lock:
+            if self._template is worn:
+                self._template = None
+        return self.template()
+
+    def is_worn(self, template: LLMatcher) -> bool:
+        """Whether the lexer of `template` has failed, which makes its copies refuse any token."""
+        probe = template.deep_copy()
+        probe.consume_token(self.tokenizer.nothing)
+        return probe.get_error().startswith(("lexer error", "panic"))
+
+    def count_token(self, template: LLMatcher) -> None:
+        """Keep the lexer fuelled. Only a mask adds fuel, and a good model seldom needs one."""
+        self._tokens_seen += 1
+        if self._tokens_seen % _TOKENS_PER_REFUEL == 0:
+            probe = template.deep_copy()
+            probe.compute_bitmask()
+
+    def mask(self, matcher: LLMatcher) -> NDArray[np.bool_]:
+        """The tokens that `matcher` allows, among the model's own."""
+        words = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        mask = np.unpackbits(words, count=self.tokenizer.size, bitorder="little").view(np.bool_)
+        mask[list(self.tokenizer.end_tokens)] = matcher.is_accepting()
+        return mask
+
+    def only(self, tokens: list[int]) -> NDArray[np.bool_]:
+        """The mask of just `tokens`."""
+        mask = np.zeros(self.tokenizer.size, np.bool_)
+        mask[tokens] = True
+        return mask
+
+    def _compile(self) -> LLMatcher:
+        tokenizer = self.tokenizer
+        source = number_tokens(self._source, tokenizer.names, tokenizer.end_tokens) + _OPTIONS
+        # Both the constructor and a mask release the GIL, so other requests go on meanwhile.
+        template = LLMatcher(tokenizer.native, source, log_level=0, limits=_LIMITS)
+        probe = template.deep_copy()
+        first = self.mask(probe)
+        if probe.is_error():
+            raise GrammarError(f"The grammar cannot be enforced: {explain(probe.get_error())}")
+        if probe.is_accepting() and first.sum() == len(tokenizer.end_tokens):
+            template.consume_token(tokenizer.end)
+        return template
+
+
+class _Programs:
+    """The most recently used programs of one vocabulary."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._tokenizer: Tokenizer | None = None
+        self._programs: OrderedDict[str, Program] = OrderedDict()
+
+    def get(self, source: str, vocabulary: Vocabulary) -> Program:
+        with self._lock:
+            if self._tokenizer is None:
+                self._tokenizer = Tokenizer(vocabulary)
+            if source not in self._programs:
+                self._programs[source] = Program(source, self._tokenizer)
+            self._programs.move_to_end(source)
+            if len(self._programs) > CACHED_PROGRAMS:
+                self._programs.popitem(last=False)
+            return self._programs[source]
+
+
+_caches: weakref.WeakKeyDictionary[Vocabulary, _Programs] = weakref.WeakKeyDictionary()
+_caches_lock = threading.Lock()
+_stack_lock = threading.Lock()
+
+
+def program(source: str, vocabulary: Vocabulary) -> Program:
+    """The shared program of `source` for `vocabulary`."""
+    with _caches_lock:
+        programs = _caches.get(vocabulary) or _caches.setdefault(vocabulary, _Programs())
+    return programs.get(source, vocabulary)
+
+
+def _on_large_stack(work: Callable[[], T]) -> T:
+    """llguidance recurses once for each rule or property, and an overflow ends the process."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    with _stack_lock:
+        previous = threading.stack_size(_STACK_BYTES)
+        try:
+            threading.Thread(target=run, name="llamaloom-grammar", daemon=True).start()
+        finally:
+            threading.stack_size(previous)
+    try:
+        return result.result(COMPILE_SECONDS)
+    except FutureTimeoutError:
+        raise GrammarError(
+            f"The grammar did not compile within {COMPILE_SECONDS:g} seconds. Make it simpler."
+        ) from None

@@ -1,0 +1,48 @@
+"""From a request's keywords to its grammar."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from llamaloom.errors import InputError
+from llamaloom.grammar.grammar import Grammar
+
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
+
+
+def from_keywords(
+    *,
+    schema: Any = None,
+    regex: str | re.Pattern[str] | None = None,
+    grammar: Grammar | str | None = None,
+    choices: Iterable[str] | None = None,
+) -> Grammar | None:
+    """The grammar that one of the keywords describes, or None if none is given."""
+    keywords = {"schema": schema, "regex": regex, "grammar": grammar, "choices": choices}
+    given = [name for name, value in keywords.items() if value is not None]
+    if len(given) > 1:
+        raise InputError(f"{' and '.join(given)} were given together. Pass only one of them.")
+    if schema is not None:
+        return schema if isinstance(schema, Grammar) else Grammar.json_schema(schema)
+    if regex is not None:
+        return Grammar.regex(_with_flags(regex) if isinstance(regex, re.Pattern) else regex)
+    if choices is not None:
+        return Grammar.choice(choices)
+    if grammar is None or isinstance(grammar, Grammar):
+        return grammar
+    if not isinstance(grammar, str):
+        raise InputError(
+            f"grammar must be a Grammar, or GBNF or Lark text, not {type(grammar).__name__}. "
+            "For a type or a JSON Schema, use schema=."
+        )
+    return Grammar.gbnf(grammar) if _GBNF_RULE.search(grammar) else Grammar.lark(grammar)
+
+
+def _with_flags(regex: re.Pattern[str]) -> str:
+    if regex.flags & (re.ASCII | re.VERBOSE) or not isinstance(regex.pattern, str):
+        raise InputError("A compiled regex may not use bytes, re.ASCII or re.VERBOSE. Pass text.")
+    letters = {re.IGNORECASE: "i", re.DOTALL: "s", re.MULTILINE: "m"}
+    flags = "".join(letter for flag, letter in letters.items() if regex.flags & flag)
+    return f"(?{flags}){regex.pattern}" if flags else regex.pattern

@@ -1,0 +1,250 @@
+"""Rewriting a JSON Schema into one that llguidance enforces exactly.
+
+Whatever the new schema accepts, the old one accepts. It may accept less: an object with declared
+properties gets no others, and a schema without a type gets the type that its keywords speak of.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+from llamaloom.errors import GrammarError
+from llamaloom.grammar import keywords
+from llamaloom.grammar.branches import check_exclusive, declared_names
+from llamaloom.grammar.document import Document, Schema, below, refuse
+from llamaloom.grammar.limits import MAX_REFERENCES
+
+_DEFINITION = "#/$defs/"
+_IMPLIED_TYPES = {
+    "object": {"properties", "patternProperties", "additionalProperties", "required"},
+    "array": {"items", "prefixItems", "minItems", "maxItems"},
+    "string": {"pattern", "format", "minLength", "maxLength"},
+    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
+}
+_CONSTRAINING = {"const", "enum", "minProperties", "maxProperties", "propertyNames"}.union(
+    *_IMPLIED_TYPES.values()
+)
+_APPLICATORS = ("$ref", "allOf", "anyOf", "oneOf")
+
+
+class Rewriter:
+    """Rewrites one document."""
+
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._names: dict[tuple[str, bool, str | None], str] = {}
+        self._waiting: deque[tuple[str, Any, str, bool, str | None]] = deque()
+        self.parts: list[tuple[str, Schema]] = []
+        """Each subschema without its own subschemas, by path, for finding the place of a fault."""
+        self.mixes_names = False
+        """Whether an object may have both declared properties and others."""
+
+    def run(self) -> Schema:
+        """The new schema. Raises `GrammarError` for what cannot be enforced."""
+        if self._document.root is False:
+            raise GrammarError("The schema is false, so no output can fit it.")
+        root = self._node(self._document.root, "#", True)
+        definitions = {}
+        while self._waiting:
+            name, node, path, narrow, tag = self._waiting.popleft()
+            definitions[name] = self._node(node, path, narrow, tag)
+        self._check_recursion(definitions)
+        schema = {} if root is True else root
+        return {**schema, "$defs": definitions} if definitions else schema
+
+    def _node(self, node: Any, path: str, narrow: bool, tag: str | None = None) -> Any:
+        """Rewrite a subschema.
+
+        `narrow` is false if another subschema describes the same value, which must then keep
+        the freedom that the other may need. `tag` names a property that must be written.
+        """
+        if isinstance(node, bool):
+            return node
+        if not isinstance(node, dict):
+            raise GrammarError(
+                f"The schema at {path} must be an object or a boolean, not {node!r:.60}."
+            )
+        keywords.check(node, path)
+        applied = sum(len(node[k]) if k == "allOf" else 1 for k in _APPLICATORS if k in node)
+        alone = narrow and applied + bool(_CONSTRAINING & node.keys()) <= 1
+        own = self._own(node, path, alone, tag)
+        if not applied:
+            return own
+        parts: list[Any] = []
+        # The order of the parts is the order in which their properties are written.
+        for keyword in node:
+            if keyword == "properties":
+                parts.append(own)
+            elif keyword in _APPLICATORS:
+                parts += self._applied(node, keyword, path, alone, tag)
+        if own and "properties" not in node:
+            parts.append(own)
+        if narrow and not alone and (names := declared_names(self._document, node, path)):
+            parts.append({"properties": dict.fromkeys(names, True), "additionalProperties": False})
+        if len(parts) == 2 and "$ref" in node and own.keys() == {"type"}:
+            # llguidance cannot intersect a recursive reference, and the type is often redundant.
+            target, _ = self._document.resolve(node["$ref"], path)
+            if isinstance(target, dict) and target.get("type") == own["type"]:
+                parts.remove(own)
+        return parts[0] if len(parts) == 1 and isinstance(parts[0], dict) else {"allOf": parts}
+
+    def _applied(
+        self, node: Schema, keyword: str, path: str, narrow: bool, tag: str | None
+    ) -> list[Any]:
+        if keyword == "$ref":
+            return [self._reference(node["$ref"], path, narrow, tag)]
+        discriminator = node.get("discriminator")
+        if isinstance(discriminator, dict) and isinstance(discriminator.get("propertyName"), str):
+            tag = discriminator["propertyName"]
+        branches = [
+            self._node(branch, below(path, keyword, index), narrow, tag)
+            for index, branch in enumerate(node[keyword])
+        ]
+        if keyword == "oneOf":
+            check_exclusive(self._document, node, path, narrow=narrow, tag=tag)
+        return branches if keyword == "allOf" else [{"anyOf": branches}]
+
+    def _reference(self, reference: Any, path: str, narrow: bool, tag: str | None) -> Any:
+        target, target_path = self._document.resolve(reference, path)
+        if isinstance(target, bool):
+            return target
+        key = (target_path, narrow, tag)
+        if key not in self._names:
+            if len(self._names) == MAX_REFERENCES:
+                refuse("$ref", path, f"a schema may refer to at most {MAX_REFERENCES:,} parts.")
+            self._names[key] = f"d{len(self._names)}"
+            self._waiting.append((self._names[key], target, *key))
+        return {"$ref": _DEFINITION + self._names[key]}
+
+    def _own(self, node: Schema, path: str, narrow: bool, tag: str | None) -> Schema:
+        out = keywords.simple_keywords(node, path)
+        narrow = narrow and not {"const", "enum"} & node.keys()
+        if narrow and "type" not in node:
+            implied = [name for name, signs in _IMPLIED_TYPES.items() if signs & node.keys()]
+            if implied:
+                out["type"] = implied
+        part = dict(out)
+        if "array" in keywords.types_of(node):
+            out |= self._array(node, path, narrow)
+        if "object" in keywords.types_of(node):
+            out |= self._object(node, path, narrow, tag)
+        for keyword in ("properties", "patternProperties"):
+            if keyword in out:
+                part[keyword] = dict.fromkeys(out[keyword], True)
+        if "required" in out:
+            part["required"] = out["required"]
+        if out.get("additionalProperties") is False:
+            part["additionalProperties"] = False
+        self.parts.append((path, part))
+        return out
+
+    def _array(self, node: Schema, path: str, narrow: bool) -> Schema:
+        before_2020 = isinstance(node.get("items"), list)
+        first, rest = ("items", "additionalItems") if before_2020 else ("prefixItems", "items")
+        out: Schema = {}
+        if first in node:
+            out["prefixItems"] = [
+                self._node(item, below(path, first, index), narrow)
+                for index, item in enumerate(node[first])
+            ]
+        if rest in node:
+            out["items"] = self._node(node[rest], below(path, rest), narrow)
+        return out
+
+    def _object(self, node: Schema, path: str, narrow: bool, tag: str | None) -> Schema:
+        properties = {
+            name: self._node(value, below(path, "properties", name), narrow)
+            for name, value in node.get("properties", {}).items()
+        }
+        patterns = {
+            keywords.portable_pattern(pattern, "patternProperties", path): self._node(
+                value, below(path, "patternProperties", pattern), narrow
+            )
+            for pattern, value in node.get("patternProperties", {}).items()
+        }
+        required = [*node.get("required", ()), *([tag] if tag in properties else [])]
+        required = list(dict.fromkeys(required))
+        others = self._node(
+            node.get("additionalProperties", True), below(path, "additionalProperties"), narrow
+        )
+        if node.get("propertyNames", True) not in (True, {}, {"type": "string"}):
+            if properties or patterns or required:
+                refuse("propertyNames", path, "it cannot be combined with declared properties.")
+            names, pattern = self._property_names(node["propertyNames"], path)
+            properties = dict.fromkeys(names, others)
+            patterns = {} if pattern is None else {pattern: others}
+            others = False
+        elif narrow and "additionalProperties" not in node and _can_close(node, required):
+            properties |= {name: True for name in required if name not in properties}
+            others = False
+        if node.get("minProperties", 0) > len(required) + 1:
+            refuse(
+                "minProperties", path, "a grammar cannot keep names apart. List them in required."
+            )
+        self.mixes_names |= others is not False and bool(properties or patterns or required)
+        out = {"properties": properties, "patternProperties": patterns, "required": required}
+        kept: Schema = {keyword: value for keyword, value in out.items() if value}
+        return kept if others is True else kept | {"additionalProperties": others}
+
+    def _property_names(self, names: Any, path: str) -> tuple[list[str], str | None]:
+        """The names that `propertyNames` lists, or the pattern that it amounts to."""
+        if isinstance(names, dict) and names.keys() == {"$ref"}:
+            names, _ = self._document.resolve(names["$ref"], path)
+        advice = "it must be just an enum, a pattern or a range of lengths."
+        if not isinstance(names, dict) or names.keys() & set(_APPLICATORS):
+            refuse("propertyNames", path, advice)
+        keywords.check(names, below(path, "propertyNames"))
+        found = keywords.simple_keywords(names, below(path, "propertyNames"))
+        if "string" in keywords.types_of(found):
+            found.pop("type", None)
+        if found.keys() in ({"enum"}, {"const"}):
+            listed = found.get("enum", [found.get("const")])
+            return [name for name in listed if isinstance(name, str)], None
+        if found.keys() == {"pattern"}:
+            return [], found["pattern"]
+        if not found.keys() <= {"minLength", "maxLength"}:
+            refuse("propertyNames", path, advice)
+        return [], f"^(?s:.{{{found.get('minLength', 0)},{found.get('maxLength', '')}}})$"
+
+    def _check_recursion(self, definitions: Schema) -> None:
+        finite: set[str] = set()
+        endless = list(reversed(definitions))
+        while endless:
+            for name in endless:
+                if _can_end(definitions[name], finite):
+                    finite.add(name)
+            rest = [name for name in endless if name not in finite]
+            if len(rest) == len(endless):
+                path = next(key[0] for key, name in self._names.items() if name == rest[0])
+                refuse("$ref", path, "every value must hold another. Make one step optional.")
+            endless = rest
+
+
+def _can_close(node: Schema, required: list[str]) -> bool:
+    declared = node.get("properties", {})
+    if "patternProperties" in node:
+        return all(name in declared for name in required)
+    return "properties" in node and node.get("minProperties", 0) <= len({*declared, *required})
+
+
+def _can_end(node: Any, finite: set[str]) -> bool:
+    """Whether a rewritten schema has a finite value, given the definitions known to have one."""
+    if isinstance(node, bool):
+        return True
+    if "$ref" in node:
+        return node["$ref"].removeprefix(_DEFINITION) in finite
+    if "anyOf" in node:
+        return any(_can_end(branch, finite) for branch in node["anyOf"] if branch is not False)
+    if not all(_can_end(part, finite) for part in node.get("allOf", ())):
+        return False
+    first, count = node.get("prefixItems", []), node.get("minItems", 0)
+    others = node.get("additionalProperties", True)
+    needs = {
+        "array": first[:count] + [node.get("items", True)] * (count > len(first)),
+        "object": [node.get("properties", {}).get(n, others) for n in node.get("required", ())],
+    }
+    return any(
+        all(_can_end(part, finite) for part in needs.get(kind, ()))
+        for kind in keywords.types_of(node)
+    )

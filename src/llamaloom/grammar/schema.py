@@ -1,0 +1,104 @@
+"""From a JSON Schema to the `%json {...}` that enforces it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from llamaloom.errors import GrammarError
+from llamaloom.grammar.document import Document, Schema, refuse
+from llamaloom.grammar.limits import MAX_SCHEMA_DEPTH, MAX_SOURCE, check_text
+from llamaloom.grammar.rewrite import Rewriter
+
+Layout = Literal["compact", "spaced", "flexible"]
+DEFAULT_LAYOUT: Layout = "compact"
+
+LAYOUTS: dict[str, dict[str, Any]] = {
+    "compact": {"whitespace_flexible": False},
+    "spaced": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
+    # Bounded, because a model that may write whitespace for ever sometimes does.
+    "flexible": {"whitespace_pattern": r" |\n[ \t]{0,40}"},
+}
+
+_TOO_DEEP = (
+    f"The schema is nested more than {MAX_SCHEMA_DEPTH} levels deep. "
+    "Move its inner parts to $defs and refer to them with $ref."
+)
+
+
+def serialize(schema: Any) -> str:
+    """The schema as JSON text, which is also its key in the cache."""
+    try:
+        text = json.dumps(schema, ensure_ascii=False, allow_nan=False, default=_plain)
+    except RecursionError:
+        raise GrammarError(_TOO_DEEP) from None
+    except (TypeError, ValueError) as error:
+        raise GrammarError(f"The schema is not plain JSON data: {error}.") from None
+    return check_text(text, "schema", MAX_SOURCE)
+
+
+def embed(text: str, layout: Layout) -> str:
+    """The Lark expression for the schema in `text`. Raises `GrammarError` if there is none."""
+    from llamaloom.grammar.compiler import find_fault
+
+    try:
+        root = json.loads(text)
+    except RecursionError:
+        raise GrammarError(_TOO_DEEP) from None
+    _check_depth(root)
+    rewriter = Rewriter(Document(root))
+    schema = rewriter.run()
+    options = dict(LAYOUTS[layout])
+    if rewriter.mixes_names:
+        # "\u0061" would pass as a further property, and then overwrite the declared "a".
+        options["json_allowed_escapes"] = 'nrbtf"\\'
+    else:
+        options["json_allow_general_unicode_escapes"] = True
+    expression = _expression({**schema, "x-guidance": options})
+    if fault := find_fault(f"start: {expression}"):
+        _blame(rewriter.parts, fault)
+        raise GrammarError(f"The schema at # cannot be enforced: {fault}")
+    return expression
+
+
+def _expression(schema: Schema) -> str:
+    return "%json " + json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+
+
+def _plain(value: object) -> dict[Any, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _check_depth(root: Any) -> None:
+    level = [root]
+    for _ in range(MAX_SCHEMA_DEPTH + 1):
+        containers = [value for value in level if isinstance(value, dict | list)]
+        if not containers:
+            return
+        level = [
+            item
+            for value in containers
+            for item in (value.values() if isinstance(value, dict) else value)
+        ]
+    raise GrammarError(_TOO_DEEP)
+
+
+def _blame(parts: list[tuple[str, Schema]], fault: str) -> None:
+    """llguidance names no place, so find the part and the keyword that fail in the same way."""
+    from llamaloom.grammar.compiler import find_fault
+
+    def fault_of(schema: Schema) -> str | None:
+        return find_fault(f"start: {_expression(schema)}")
+
+    failing = ((path, part, cause) for path, part in parts if (cause := fault_of(part)))
+    for path, part, cause in failing:
+        # An unsatisfiable part is to blame only if the whole is unsatisfiable.
+        if ("Unsatisfiable" in cause) != ("Unsatisfiable" in fault):
+            continue
+        for keyword in sorted(part, key=lambda name: name == "type"):
+            if not fault_of({name: value for name, value in part.items() if name != keyword}):
+                refuse("pattern" if keyword == "allOf" else keyword, path, cause)
+        raise GrammarError(f"The schema at {path} cannot be enforced: {cause}")

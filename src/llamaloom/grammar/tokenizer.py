@@ -1,0 +1,68 @@
+"""A model's vocabulary in the form that llguidance needs."""
+
+from __future__ import annotations
+
+import weakref
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import llguidance
+
+from llamaloom.errors import Error
+
+if TYPE_CHECKING:
+    from llamaloom.core.vocabulary import Vocabulary
+
+
+class Tokenizer:
+    """What grammars know of one vocabulary. It does not keep the vocabulary alive."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.size = vocabulary.size
+        self.end_tokens = vocabulary.end_tokens
+        self.names = {**vocabulary.user_tokens, **vocabulary.control_tokens}
+        # Two ids past the model's own: one stands for every end token, and one matches nothing.
+        self.end = self.size
+        self.nothing = self.size + 1
+        pieces = [vocabulary.piece(token) for token in range(self.size)] + [b"", b""]
+        # A token without bytes can be asked for by its id, but never matches text.
+        for token in (*vocabulary.control_tokens.values(), *self.end_tokens):
+            pieces[token] = b""
+        encoder = _Encoder(vocabulary, pieces, self.end)
+        self.native = llguidance.LLTokenizer(llguidance.TokenizerWrapper(encoder))
+
+
+class _Encoder:
+    """Tokenizes text that continues other text, for llguidance to call."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, pieces: list[bytes], end: int) -> None:
+        self.tokens = pieces
+        self.eos_token_id = end
+        reference = weakref.ref(vocabulary)
+        # Every record of a schema forces the same few texts.
+        self._encode = lru_cache(maxsize=4096)(
+            lambda text: _continuation(reference(), pieces, text)
+        )
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._encode(text)
+
+
+def _continuation(vocabulary: Vocabulary | None, pieces: list[bytes], text: bytes) -> list[int]:
+    """The model's own tokens for exactly `text`, or none, so that nothing is forced."""
+    if vocabulary is None:
+        return []
+    # SentencePiece puts a space before a text. A lead-in that joins no token takes that space.
+    for lead_in in ("", "\x02", "\n"):
+        try:
+            skipped = len(vocabulary.tokenize(lead_in)) if lead_in else 0
+            tokens = vocabulary.tokenize(lead_in + text.decode())[skipped:]
+        except Error:
+            # An exception would become a panic in llguidance.
+            return []
+        spelled = [pieces[token] for token in tokens]
+        if all(spelled) and b"".join(spelled) == text:
+            return tokens
+    return []
