@@ -1,0 +1,25 @@
+"""Turn any name of a model into a GGUF on disk."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from llamaloom.errors import InputError
+from llamaloom.models.fetching import fetch
+from llamaloom.models.progress import OnProgress
+from llamaloom.models.sources import parse_source
+from llamaloom.native.quantize import quantize
+
+
+def resolve(source: str | os.PathLike[str], *, on_progress: OnProgress | None = None) -> Path:
+    """The path of the source's GGUF (its first shard), downloaded and imported if need be.
+
+    A source is a GGUF file, a folder, or `org/repo`, `org/repo:TYPE` or `org/repo/file.gguf` on
+    the hub. A cached model needs no network. An exception from `on_progress` cancels the work,
+    and the next call resumes the download.
+    """
+    if on_progress is not None and not callable(on_progress):
+        raise InputError(f"on_progress must be a function, not {on_progress!r}.")
+    report = on_progress or (lambda progress: None)
+    return fetch(parse_source(source), quantize=quantize, on_progress=report)

@@ -1,0 +1,141 @@
+"""From a source to a GGUF on disk: pick, download and import, each only if it is needed."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+from llamaloom.errors import ModelError
+from llamaloom.models.cache import Entry
+from llamaloom.models.files import stamp
+from llamaloom.models.header import read_header
+from llamaloom.models.importer.checkpoint import Checkpoint, describing_files
+from llamaloom.models.importer.types import Quantize, check_import_type
+from llamaloom.models.progress import OnProgress
+from llamaloom.models.shards import shard_names
+from llamaloom.models.sources import HubSource, LocalSource, choose_gguf, no_model_error
+
+
+def fetch(source: LocalSource | HubSource, *, quantize: Quantize, on_progress: OnProgress) -> Path:
+    """The first shard of the source's GGUF."""
+    if isinstance(source, HubSource):
+        return _from_hub(source, quantize, on_progress)
+    if source.path.is_dir():
+        return _from_folder(source, quantize, on_progress)
+    first = source.path.with_name(shard_names(source.path.name)[0])
+    return first if first.exists() else source.path
+
+
+def _from_hub(source: HubSource, quantize: Quantize, on_progress: OnProgress) -> Path:
+    entry = Entry.for_repo(source.repo)
+    if path := entry.find(source.file, source.type):
+        return path
+    from llamaloom.models import hub
+
+    with entry.locked(source.repo, on_progress):
+        # Whoever held the lock may have done the work.
+        if path := entry.find(source.file, source.type):
+            return path
+        names = hub.list_files(source.repo)
+        entry.update(
+            source=source.repo, gguf_files=[n for n in names if n.lower().endswith(".gguf")]
+        )
+        if path := entry.find(source.file, source.type):
+            return path
+        file = source.file or choose_gguf(source.repo, names, source.type)
+        if file:
+            return _download_gguf(entry, source.repo, shard_names(file), names, on_progress)
+        _require_safetensors(source.repo, names, source.type)
+        return _import_from_hub(entry, source, names, quantize, on_progress)
+
+
+def _download_gguf(
+    entry: Entry, repo: str, shards: list[str], names: list[str], on_progress: OnProgress
+) -> Path:
+    from llamaloom.models import hub
+
+    missing = [shard for shard in shards if shard not in names]
+    if missing:
+        offered = [name for name in names if name.lower().endswith(".gguf")]
+        raise ModelError(
+            f"{repo} has no file {missing[0]}. Its GGUF files: {', '.join(offered[:20]) or 'none'}."
+        )
+    for name, path in hub.download(repo, shards, entry.partial, on_progress).items():
+        try:
+            read_header(path)
+        except ModelError as error:
+            path.unlink()
+            raise ModelError(str(error).replace(str(path), f"{repo}/{name}")) from None
+        entry.downloaded(name).parent.mkdir(parents=True, exist_ok=True)
+        path.replace(entry.downloaded(name))
+    return entry.downloaded(shards[0])
+
+
+def _import_from_hub(
+    entry: Entry, source: HubSource, names: list[str], quantize: Quantize, on_progress: OnProgress
+) -> Path:
+    from llamaloom.models import hub
+    from llamaloom.models.importer.plan import plan_import
+    from llamaloom.models.importer.writer import write_model
+
+    files = hub.download(source.repo, describing_files(names), entry.partial, on_progress)
+    try:
+        plan = plan_import(Checkpoint(source.repo, files))
+        entry.update(default_type=plan.default_type)
+        kind = source.type or plan.default_type
+        if not entry.imported(kind).is_file():
+            shards = plan.checkpoint.weight_files(names)
+            weights = hub.download(source.repo, shards, entry.partial, on_progress)
+            target = entry.imported(kind)
+            write_model(plan, weights, target, kind, quantize=quantize, on_progress=on_progress)
+            files |= weights
+    finally:
+        # After a failure the weights stay, so that the next try need not download them.
+        for path in files.values():
+            path.unlink()
+    return entry.imported(kind)
+
+
+def _from_folder(source: LocalSource, quantize: Quantize, on_progress: OnProgress) -> Path:
+    folder = source.path.resolve()
+    files = [*folder.glob("*"), *folder.glob("*/*")]
+    names = [path.relative_to(folder).as_posix() for path in files if os.path.isfile(path)]
+    if file := choose_gguf(str(source.path), names, source.type):
+        return source.path / file
+    _require_safetensors(str(source.path), names, source.type)
+    checkpoint = Checkpoint(str(folder), {name: folder / name for name in describing_files(names)})
+    weights = {name: folder / name for name in checkpoint.weight_files(names)}
+    stamps = {name: stamp(path) for name, path in {**checkpoint.files, **weights}.items()}
+    version = hashlib.sha256(json.dumps(stamps, sort_keys=True).encode()).hexdigest()
+    entry = Entry.for_folder(folder)
+
+    def current() -> Path | None:
+        return entry.find(None, source.type) if entry.record().get("stamp") == version else None
+
+    if path := current():
+        return path
+    from llamaloom.models.importer.plan import plan_import
+    from llamaloom.models.importer.writer import write_model
+
+    with entry.locked(checkpoint.name, on_progress):
+        if path := current():
+            return path
+        plan = plan_import(checkpoint)
+        kind = source.type or plan.default_type
+        target = entry.imported(kind)
+        if entry.record().get("stamp") != version and target.parent.exists():
+            shutil.rmtree(target.parent)
+        entry.update(source=checkpoint.name, default_type=plan.default_type, stamp=version)
+        write_model(plan, weights, target, kind, quantize=quantize, on_progress=on_progress)
+        return target
+
+
+def _require_safetensors(owner: str, names: Collection[str], kind: str | None) -> None:
+    weights = [name for name in names if name.endswith(".safetensors") and "/" not in name]
+    if weights in ([], ["adapter_model.safetensors"]):
+        raise no_model_error(owner, names, kind)
+    check_import_type(owner, kind)

@@ -1,0 +1,1 @@
+"""Turn a safetensors checkpoint into a GGUF file, with no PyTorch."""

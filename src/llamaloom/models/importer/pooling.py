@@ -1,0 +1,60 @@
+"""What sentence-transformers' files say about pooling, input length and prefixes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gguf import PoolingType
+
+from llamaloom.models.importer.checkpoint import Checkpoint
+
+_MODES = {
+    "mean": PoolingType.MEAN,
+    "mean_tokens": PoolingType.MEAN,
+    "cls": PoolingType.CLS,
+    "cls_token": PoolingType.CLS,
+    "lasttoken": PoolingType.LAST,
+}
+
+
+def read_pooling(checkpoint: Checkpoint) -> PoolingType | None:
+    """The model's pooling, if it declares one."""
+    pooling = None
+    for module in checkpoint.json("modules.json"):
+        kind = module["type"].rpartition(".")[2]
+        if kind == "Pooling":
+            settings = checkpoint.json(f"{module['path']}/config.json", required=True)
+            pooling = _pooling_type(checkpoint, settings)
+        elif kind not in ("Transformer", "Normalize"):
+            raise checkpoint.refusal(f"its sentence-transformers module {kind} is not supported")
+    return pooling
+
+
+def embedding_metadata(checkpoint: Checkpoint, positions: int) -> dict[str, Any]:
+    """The length that the model was tuned for, and the prefixes that it expects."""
+    length = checkpoint.json("sentence_bert_config.json").get("max_seq_length")
+    length = length or checkpoint.json("tokenizer_config.json").get("model_max_length")
+    metadata: dict[str, Any] = {}
+    if length and length > 0:
+        metadata["llamaloom.max_length"] = int(min(length, positions))
+    prompts = checkpoint.json("config_sentence_transformers.json").get("prompts") or {}
+    for role, names in (("query", ["query"]), ("document", ["document", "passage", "corpus"])):
+        prefix = next((prompts[name] for name in names if prompts.get(name)), None)
+        if prefix:
+            metadata[f"llamaloom.{role}_prefix"] = str(prefix)
+    return metadata
+
+
+def _pooling_type(checkpoint: Checkpoint, settings: dict[str, Any]) -> PoolingType:
+    flagged = [
+        key.removeprefix("pooling_mode_")
+        for key, value in settings.items()
+        if key.startswith("pooling_mode_") and value
+    ]
+    named = settings.get("pooling_mode") or flagged
+    modes = [named] if isinstance(named, str) else named
+    if len(modes) != 1 or modes[0] not in _MODES:
+        raise checkpoint.refusal(f"its pooling, {' + '.join(modes) or 'none'}, is not supported")
+    if settings.get("include_prompt") is False and _MODES[modes[0]] == PoolingType.MEAN:
+        raise checkpoint.refusal("pooling with include_prompt=false is not supported")
+    return _MODES[modes[0]]

@@ -1,0 +1,110 @@
+"""Recognise how a tokenizer.json splits text, by its structure and never by a model's name."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from llamaloom.models.importer.checkpoint import Checkpoint
+
+Steps = tuple[str, ...]
+
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_LLAMA3 = ("Split " + _WORDS.replace("DIGITS", r"\p{N}{1,3}"), "ByteLevel without regex")
+_QWEN2 = ("Split " + _WORDS.replace("DIGITS", r"\p{N}"), "ByteLevel without regex")
+
+# The engine's name for each sequence of steps, with and without `ignore_merges`.
+_BYTE_LEVEL: dict[tuple[Steps, bool], str] = {
+    (("ByteLevel",), False): "gpt-2",
+    (("Digits", "ByteLevel"), False): "smollm",
+    (_LLAMA3, True): "llama-bpe",
+    (_LLAMA3, False): "dbrx",
+    (_QWEN2, False): "qwen2",
+}
+
+# Whether each spelling of SentencePiece puts a space in front of the text.
+_SPACE_PREFIX: dict[Steps, bool] = {
+    ("Prepend ▁", "Replace space"): True,
+    ("Replace space",): False,
+    ("Metaspace",): True,
+    ("Metaspace without prefix",): False,
+}
+
+
+def byte_level_name(checkpoint: Checkpoint, tokenizer: dict[str, Any]) -> str:
+    """The engine's name for the pre-tokenizer of a byte-level BPE."""
+    steps = _steps(tokenizer)
+    # The engine does not compose characters. Text that is composed already, as nearly all is,
+    # gives the same tokens.
+    without_nfc = tuple(step for step in steps if step != "NFC")
+    ignore_merges = bool(tokenizer["model"].get("ignore_merges"))
+    if (without_nfc, ignore_merges) not in _BYTE_LEVEL:
+        raise _unknown(checkpoint, (*steps, "ignore_merges") if ignore_merges else steps)
+    return _BYTE_LEVEL[without_nfc, ignore_merges]
+
+
+def adds_space_prefix(checkpoint: Checkpoint, tokenizer: dict[str, Any]) -> bool:
+    """Whether a SentencePiece-style BPE begins the text with a space."""
+    steps = _steps(tokenizer)
+    if steps not in _SPACE_PREFIX:
+        raise _unknown(checkpoint, steps)
+    return _SPACE_PREFIX[steps]
+
+
+def bert_normalization(checkpoint: Checkpoint, tokenizer: dict[str, Any]) -> tuple[bool, bool]:
+    """Whether a WordPiece tokenizer lowers case, and whether it strips accents."""
+    steps = _steps(tokenizer)
+    if steps != ("BertNormalizer", "BertPreTokenizer"):
+        raise _unknown(checkpoint, steps)
+    (normalizer,) = _flatten(tokenizer["normalizer"])
+    lowercase, strip = bool(normalizer.get("lowercase", True)), normalizer.get("strip_accents")
+    return lowercase, lowercase if strip is None else bool(strip)
+
+
+def _unknown(checkpoint: Checkpoint, steps: Steps) -> Exception:
+    return checkpoint.refusal(f"its pre-tokenizer [{'; '.join(steps)}] is not recognised")
+
+
+def _steps(tokenizer: dict[str, Any]) -> Steps:
+    parts = _flatten(tokenizer.get("normalizer")) + _flatten(tokenizer.get("pre_tokenizer"))
+    return tuple(map(_describe, parts))
+
+
+def _flatten(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+    if step is None:
+        return []
+    if step["type"] != "Sequence":
+        return [step]
+    children = step.get("normalizers") or step.get("pretokenizers") or []
+    return [leaf for child in children for leaf in _flatten(child)]
+
+
+def _describe(step: dict[str, Any]) -> str:
+    """A short name for a step that the engine has, else the step in full."""
+    match step:
+        case {"type": "NFC" | "BertPreTokenizer"}:
+            return str(step["type"])
+        case {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True}:
+            return "BertNormalizer"
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return "ByteLevel" if step.get("use_regex", True) else "ByteLevel without regex"
+        case {"type": "Digits", "individual_digits": True}:
+            return "Digits"
+        case {
+            "type": "Split",
+            "pattern": {"Regex": regex},
+            "behavior": "Isolated",
+            "invert": False,
+        }:
+            return f"Split {regex}"
+        case {"type": "Prepend", "prepend": "▁"}:
+            return "Prepend ▁"
+        case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
+            return "Replace space"
+        case {"type": "Metaspace", "replacement": "▁", "split": False}:
+            never = step.get("prepend_scheme") == "never"
+            return "Metaspace without prefix" if never else "Metaspace"
+    return json.dumps(step, ensure_ascii=False)[:200]

@@ -1,0 +1,136 @@
+"""What the name of a model refers to."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamaloom.errors import InputError, ModelError
+from llamaloom.models.shards import model_stem, shard_names
+
+_PART = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"
+_HUB = re.compile(rf"({_PART}/{_PART})(?:/(.+\.(?i:gguf))|:([\w.-]+))?", re.ASCII)
+_TAGGED = re.compile(r"(.+):([\w.-]+)", re.ASCII | re.DOTALL)
+_TYPE = re.compile(
+    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q[0-9](?:_[A-Z0-9]{1,3})+|(?:BF|FP?)(?:16|32)|MXFP4)(?![A-Z0-9])"
+)
+_PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16", "F32")
+
+
+@dataclass(frozen=True)
+class LocalSource:
+    """A GGUF file, or a folder with a type to pick or import."""
+
+    path: Path
+    type: str | None = None
+
+
+@dataclass(frozen=True)
+class HubSource:
+    """A hub repository, with at most one of a file in it and a type."""
+
+    repo: str
+    file: str | None = None
+    type: str | None = None
+
+
+def parse_source(source: str | os.PathLike[str]) -> LocalSource | HubSource:
+    """Read a model's name. What exists on disk wins over the hub, unless `hf:` is in front."""
+    text = os.fspath(source) if isinstance(source, os.PathLike) else source
+    if not isinstance(text, str) or not text.strip() or "\0" in text:
+        raise InputError(f"A model source is a path or org/repo, not {source!r}.")
+    if isinstance(source, str) and text.startswith("hf:"):
+        hub = parse_hub(text)
+        if hub is None:
+            raise InputError(
+                f"{text!r} is not a hub name. Write org/repo, org/repo:TYPE or org/repo/file.gguf."
+            )
+        return hub
+    # os.path, unlike Path, answers False for a name that is too long or not allowed.
+    path = os.path.expanduser(text)
+    if os.path.exists(path):
+        return LocalSource(Path(path).absolute())
+    folder, kind = split_type(path)
+    if os.path.isdir(folder):
+        return LocalSource(Path(folder).absolute(), kind)
+    hub = parse_hub(text) if isinstance(source, str) else None
+    if hub and not hub.repo.lower().endswith(".gguf") and not os.path.isdir(hub.repo):
+        return hub
+    if os.path.isfile(folder):
+        raise InputError(f"{folder} is a file, so :{kind} has nothing to pick. Leave it out.")
+    raise ModelError(
+        f"{text!r} does not exist. Name a GGUF file, a folder, or a hub model as org/repo, "
+        "org/repo:TYPE or org/repo/file.gguf."
+    )
+
+
+def parse_hub(text: str) -> HubSource | None:
+    """`text` as the name of a hub model, if it has that form."""
+    match = _HUB.fullmatch(text.removeprefix("hf:"))
+    if match is None or ".." in match[1] or (match[2] and not is_plain_path(match[2])):
+        return None
+    return HubSource(match[1], match[2], match[3] and match[3].upper())
+
+
+def split_type(text: str) -> tuple[str, str | None]:
+    """Split `:TYPE` from the end of a name."""
+    match = _TAGGED.fullmatch(text)
+    return (match[1], match[2].upper()) if match else (text, None)
+
+
+def is_plain_path(name: str) -> bool:
+    """Whether `name` stays inside any folder that it is joined to, on every system."""
+    plain = name.isprintable() and not set(name) & set("\\:")
+    return plain and all(part not in ("", ".", "..") for part in name.split("/"))
+
+
+def gguf_models(names: Collection[str]) -> list[str]:
+    """The first shard of each model among `names`. Projectors and matrices are not models."""
+    models = {
+        shard_names(name)[0]
+        for name in names
+        if name.lower().endswith(".gguf")
+        and not re.match(r".*mmproj|(.*[._-])?imatrix\.gguf|\._", name.rpartition("/")[2].lower())
+    }
+    return sorted(models)
+
+
+def type_in_name(name: str) -> str | None:
+    """The weight type that a GGUF's name states, such as `Q4_K_M`."""
+    found = _TYPE.findall(model_stem(name).upper())
+    return found[-1].replace("FP16", "F16").replace("FP32", "F32") if found else None
+
+
+def choose_gguf(owner: str, names: Collection[str], kind: str | None) -> str | None:
+    """The first shard of the model of type `kind` among `names`, if there is one.
+
+    With no `kind` it is the only model, or the one of the most preferred type.
+    """
+    models = gguf_models(names)
+    if kind is None:
+        types = {type_in_name(model) for model in models}
+        kind = next((each for each in _PREFERRED if each in types), None)
+    if kind is not None:
+        exact = [model for model in models if type_in_name(model) == kind]
+        ending = re.compile(rf"(.*[./-])?{re.escape(kind)}", re.IGNORECASE)
+        models = exact or [model for model in models if ending.fullmatch(model_stem(model))]
+    # Some repositories hold one model both whole and in shards.
+    if len({model_stem(model) for model in models}) > 1:
+        raise ModelError(
+            f"{owner} has {len(models)} models that fit: {', '.join(models[:12])}. "
+            f"Name one, as in {owner}/{models[0]}."
+        )
+    return min(models, key=len, default=None)
+
+
+def no_model_error(owner: str, names: Collection[str], kind: str | None) -> ModelError:
+    """The error for a repository or folder that has nothing of type `kind` to offer."""
+    choices = sorted({type_in_name(model) or model for model in gguf_models(names)})
+    if choices:
+        return ModelError(f"{owner} has no {kind} model. It has {', '.join(choices)}.")
+    if "adapter_config.json" in names:
+        return ModelError(f"{owner} is a PEFT adapter, not a model. Convert it to a GGUF adapter.")
+    return ModelError(f"{owner} has neither GGUF files nor safetensors. Use a GGUF of this model.")
