@@ -37,13 +37,16 @@ _SPACE_PREFIX: dict[Steps, bool] = {
 def byte_level_name(checkpoint: Checkpoint, tokenizer: dict[str, Any]) -> str:
     """The engine's name for the pre-tokenizer of a byte-level BPE."""
     steps = _steps(tokenizer)
-    # The engine does not compose characters. Text that is composed already, as nearly all is,
-    # gives the same tokens.
     without_nfc = tuple(step for step in steps if step != "NFC")
     ignore_merges = bool(tokenizer["model"].get("ignore_merges"))
     if (without_nfc, ignore_merges) not in _BYTE_LEVEL:
         raise _unknown(checkpoint, (*steps, "ignore_merges") if ignore_merges else steps)
     return _BYTE_LEVEL[without_nfc, ignore_merges]
+
+
+def composes_characters(tokenizer: dict[str, Any]) -> bool:
+    """Whether text is brought to Unicode's composed form first."""
+    return "NFC" in _steps(tokenizer)
 
 
 def adds_space_prefix(checkpoint: Checkpoint, tokenizer: dict[str, Any]) -> bool:

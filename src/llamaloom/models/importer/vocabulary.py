@@ -78,6 +78,7 @@ def _byte_level(
         "token_type": types,
         "merges": merges,
         "clean_spaces": False,
+        "normalizer.nfc": pretokenizers.composes_characters(tokenizer),
     }
 
 

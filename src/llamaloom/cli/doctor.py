@@ -1,0 +1,54 @@
+"""`llamaloom doctor`: what this installation can use."""
+
+from __future__ import annotations
+
+import os
+import platform
+from importlib.metadata import version
+
+import click
+
+from llamaloom.cli.columns import echo_columns
+from llamaloom.errors import Error
+from llamaloom.models.cache import cached_models
+from llamaloom.models.cpus import usable_cpus
+from llamaloom.models.files import cache_root
+from llamaloom.models.reservations import available_ram
+from llamaloom.models.sizes import format_bytes
+from llamaloom.native import devices
+
+_BINDINGS = "llama-cpp-python"
+
+
+@click.command()
+def command() -> None:
+    """Show the engine's version, CPU features, devices, usable threads and memory."""
+    sizes = [model.size for model in cached_models()]
+    rows = [
+        ("llamaloom", version("llamaloom")),
+        ("Python", f"{platform.python_version()} on {platform.platform()}"),
+        ("Threads", f"{usable_cpus()} usable, of {os.cpu_count()} logical CPUs"),
+        ("RAM", f"{format_bytes(available_ram())} available"),
+        ("Cache", f"{cache_root()} ({format_bytes(sum(sizes))})"),
+    ]
+    try:
+        rows += _engine_rows()
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:
+        raise Error(f"The engine does not load: {error}. Install {_BINDINGS} again.") from error
+    finally:
+        echo_columns(rows)
+
+
+def _engine_rows() -> list[tuple[str, str]]:
+    rows = [
+        ("Engine", f"llama.cpp {devices.engine_version()}, in {_BINDINGS} {version(_BINDINGS)}"),
+        ("CPU features", " ".join(devices.cpu_features()) or "none"),
+    ]
+    for device in devices.devices():
+        # The engine reports all of the host's RAM as free, whatever is in use.
+        memory = f", {format_bytes(device.free)} of {format_bytes(device.total)} free"
+        detail = memory if device.kind.endswith("gpu") else ""
+        rows.append(("Device", f"{device.name}: {device.description}{detail}"))
+    if not devices.gpus():
+        rows.append(("GPU", "none: there is no GPU, or the engine was built without its backend"))
+    return rows

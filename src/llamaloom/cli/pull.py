@@ -1,0 +1,26 @@
+"""`llamaloom pull`: download and import models ahead of their use."""
+
+from __future__ import annotations
+
+import click
+
+from llamaloom.api.sources import resolve
+from llamaloom.cli.options import model_option
+from llamaloom.cli.progress import progress_bars
+from llamaloom.models.inspection import read_gguf
+
+
+@click.command()
+@click.argument("sources", metavar="[SOURCE]...", nargs=-1)
+@model_option
+def command(sources: tuple[str, ...], source: str) -> None:
+    """Download each SOURCE into the cache, import it if need be, and print its GGUF's path.
+
+    A SOURCE is org/repo, org/repo:TYPE, org/repo/file.gguf or a folder of safetensors. A download
+    that was interrupted goes on from where it stopped.
+    """
+    for each in sources or [source]:
+        with progress_bars() as on_progress:
+            path = resolve(each, on_progress=on_progress)
+        read_gguf(path)
+        click.echo(path)

@@ -1,0 +1,163 @@
+"""How much RAM and VRAM a model and a context take, from the GGUF header alone."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llamaloom.errors import InputError
+from llamaloom.models.inspection import GGUFInfo
+from llamaloom.models.layers import Layer, read_layers, setting
+from llamaloom.models.tensor_types import BY_NAME
+
+CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+
+_FLOAT = 4
+_EXPERTS = re.compile(r"\.ffn_[a-z_]+_(ch)?exps")
+_INPUTS = ("token_embd.", "position_embd.", "token_types.", "per_layer_token_embd.")
+# The engine's own tables, fitted to measurements of resident memory.
+_BYTES_PER_TOKEN = 180
+_BYTES_PER_MERGE = 130
+_BYTES_PER_CELL = 100
+_BYTES_PER_TENSOR = 12_000
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """Bytes for the weights and vocabulary, and for one context when its pool is full."""
+
+    model_ram: int
+    model_vram: int
+    context_ram: int
+    context_vram: int
+
+    @property
+    def ram(self) -> int:
+        """The RAM for both."""
+        return self.model_ram + self.context_ram
+
+    @property
+    def vram(self) -> int:
+        """The VRAM for both, over all GPUs."""
+        return self.model_vram + self.context_vram
+
+
+def estimate(
+    info: GGUFInfo,
+    *,
+    gpu_layers: int = 0,
+    pool_size: int | None = None,
+    context_size: int = 4096,
+    sequences: int = 1,
+    batch_size: int = 512,
+    outputs: int | None = None,
+    key_type: str = "f16",
+    value_type: str = "f16",
+    flash_attention: bool | None = None,
+    full_window: bool = False,
+    cpu_experts: bool = False,
+) -> MemoryEstimate:
+    """Estimate the memory of a model and one context. Pass `gpu_layers=0` where there is no GPU.
+
+    `sequences` counts native sequences, and `outputs` the most rows of logits in a batch. The
+    pool defaults to `context_size` cells for each sequence. A negative `gpu_layers` means all.
+    """
+    for kind in (key_type, value_type):
+        if kind not in CACHE_TYPES:
+            raise InputError(f"{kind!r} is not a cache type. Use one of {', '.join(CACHE_TYPES)}.")
+    layers = read_layers(info)
+    # The output counts as a layer, and is the first to go to the GPU.
+    first_on_gpu = 0 if gpu_layers < 0 else max(len(layers) + 1 - gpu_layers, 0)
+    cells = _padded(max(pool_size or context_size * sequences, batch_size))
+
+    def cells_of(layer: Layer) -> int:
+        if full_window or not layer.window:
+            return cells
+        return min(cells, _padded(layer.window * sequences + batch_size))
+
+    def cache(layer: Layer) -> int:
+        cell = BY_NAME[key_type].size(layer.keys) + BY_NAME[value_type].size(layer.values)
+        return cell * cells_of(layer) + layer.state * sequences * _FLOAT
+
+    logits = info.vocab_size * _FLOAT * (outputs or sequences) if _generates(info) else 0
+    pools = {cells_of(layer) for layer in layers if layer.keys}
+    masks = sum(pools) * batch_size * (4 if flash_attention is False else 2)
+
+    def side(part: Sequence[Layer], *, has_output: bool) -> int:
+        steps = [logits if has_output else 0]
+        for layer in part:
+            seen = cells_of(layer) if layer.keys else batch_size
+            scores = layer.heads * seen if flash_attention is False else 0
+            steps.append(_scratch(info, layer, scores, batch_size, sequences))
+        # The steps of a batch take turns in one buffer.
+        return sum(map(cache, part)) + max(steps)
+
+    offloads = gpu_layers != 0
+    tables = sum(pools) * _BYTES_PER_CELL + len(info.tensors) * _BYTES_PER_TENSOR
+    model_ram, model_vram = _weights(info, layers[:first_on_gpu], offloads, cpu_experts)
+    return MemoryEstimate(
+        model_ram + _vocabulary(info),
+        model_vram,
+        side(layers[:first_on_gpu], has_output=not offloads) + masks + logits + tables,
+        side(layers[first_on_gpu:], has_output=True) + masks if offloads else 0,
+    )
+
+
+def dominant_type(info: GGUFInfo) -> str:
+    """The cache type nearest to the type that most of the model's weights have.
+
+    It is "f16" where the model's heads do not divide into the blocks of a quantized type.
+    """
+    sizes: Counter[str] = Counter()
+    for tensor in info.tensors:
+        sizes[tensor.type] += math.prod(tensor.shape)
+    name = next((name for name, _ in sizes.most_common(1)), "f16")
+    if name not in CACHE_TYPES:
+        bits = BY_NAME[name].size(8 * 256) / 256
+        name = "q4_0" if bits <= 4.5 else "q5_0" if bits <= 5.5 else "q8_0" if bits < 16 else "f16"
+    head = setting(info, "embedding_length") // max(setting(info, "attention.head_count"), 1)
+    heads = (setting(info, f"attention.{part}_length", default=head) for part in ("key", "value"))
+    return "f16" if any(size % BY_NAME[name].block for size in heads) else name
+
+
+def _padded(cells: int) -> int:
+    return cells + -cells % 256
+
+
+def _generates(info: GGUFInfo) -> bool:
+    return info.get("attention.causal") is not False
+
+
+def _vocabulary(info: GGUFInfo) -> int:
+    merges = info.array_lengths.get("tokenizer.ggml.merges", 0)
+    return info.vocab_size * _BYTES_PER_TOKEN + merges * _BYTES_PER_MERGE
+
+
+def _weights(
+    info: GGUFInfo, cpu_layers: Sequence[Layer], offloads: bool, cpu_experts: bool
+) -> tuple[int, int]:
+    if not offloads:
+        return info.size, 0
+    staying = {tensor.name for layer in cpu_layers for tensor in layer.tensors}
+    ram = sum(
+        tensor.bytes
+        for tensor in info.tensors
+        if tensor.name in staying
+        or tensor.name.startswith(_INPUTS)
+        or (cpu_experts and _EXPERTS.search(tensor.name))
+    )
+    # Embeddings are looked up on the CPU, so an output that shares them needs a copy.
+    shared = info.tensor("token_embd.weight")
+    copied = shared and _generates(info) and not info.tensor("output.weight")
+    return ram, info.size - ram + (shared.bytes if shared and copied else 0)
+
+
+def _scratch(info: GGUFInfo, layer: Layer, scores: int, rows: int, sequences: int) -> int:
+    """The most that one layer holds at once while it computes a batch."""
+    width = setting(info, "embedding_length")
+    mixing = 4 * max(setting(info, "ssm.inner_size"), width) if layer.state else 0
+    per_row = 4 * width + max(3 * layer.hidden, scores, mixing)
+    return (per_row * rows + 2 * layer.state * min(sequences, rows)) * _FLOAT

@@ -1,0 +1,85 @@
+"""Refuse metadata on which the engine would abort the process instead of reporting an error.
+
+The engine has hundreds of assertions that belong to one architecture. These are the common ones.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from llamaloom.errors import ModelError
+from llamaloom.models.inspection import GGUFInfo
+from llamaloom.models.layers import MAX_LAYERS, setting
+
+_MAX_EXPERTS = 1024
+_CHOICES = {
+    "rope.scaling.type": ("none", "linear", "yarn", "longrope"),
+    "classifier.activation": ("gelu", "silu", "tanh"),
+}
+_WHOLE_HEAD_ROPE = ("llama", "qwen2", "qwen3")
+
+
+def check_loadable(info: GGUFInfo, *, vocab_only: bool = False) -> None:
+    """Raise `ModelError` unless the file is a model that is safe to hand to the engine."""
+    path = info.paths[0]
+    if info.metadata.get("general.type") == "adapter":
+        raise ModelError(f"{path} is an adapter, not a model. Pass it as `lora` with its model.")
+    if info.architecture == "clip":
+        raise ModelError(f"{path} is an image or audio projector. Name the model beside it.")
+    if vocab_only:
+        return
+    if not info.tensors:
+        raise ModelError(f"{path} has no weights. To tokenize with it, pass vocab_only=True.")
+    for faults in (_shape, _experts, _numbers):
+        for fault in faults(info):
+            raise ModelError(
+                f"{path} cannot be loaded: {info.architecture}.{fault}. "
+                "Get another conversion of the model."
+            )
+
+
+def _shape(info: GGUFInfo) -> Iterator[str]:
+    layers = setting(info, "block_count")
+    if not 1 <= layers <= MAX_LAYERS:
+        yield f"block_count is {info.get('block_count')!r}, not 1 to {MAX_LAYERS}"
+    if setting(info, "nextn_predict_layers") > layers:
+        yield f"nextn_predict_layers is more than its {layers} layers"
+    for layer in range(layers):
+        heads = setting(info, "attention.head_count", layer)
+        key_heads = setting(info, "attention.head_count_kv", layer, heads)
+        if heads and key_heads and heads % key_heads:
+            yield f"attention.head_count_kv, {key_heads}, does not divide its {heads} heads"
+    head = setting(info, "embedding_length") // max(setting(info, "attention.head_count"), 1)
+    keys = setting(info, "attention.key_length", default=head)
+    values = setting(info, "attention.value_length", default=head)
+    rotated = setting(info, "rope.dimension_count", default=keys)
+    if info.architecture in _WHOLE_HEAD_ROPE and not keys == values == rotated:
+        yield f"rope.dimension_count, {rotated}, and heads of {keys} and {values} do not agree"
+
+
+def _experts(info: GGUFInfo) -> Iterator[str]:
+    experts = setting(info, "expert_count")
+    if experts <= 1 and info.architecture in ("hunyuan-dense", "hunyuan_vl"):
+        return
+    layers = range(setting(info, "block_count"))
+    used = max(setting(info, "expert_used_count", layer) for layer in layers)
+    groups = setting(info, "expert_group_count")
+    if experts > _MAX_EXPERTS:
+        yield f"expert_count is {experts:,}, above the engine's limit of {_MAX_EXPERTS:,}"
+    if not min(experts, 1) <= used <= experts:
+        yield f"expert_used_count is {used}, but it has {experts} experts"
+    if groups >= max(experts, 1) or (groups > 1 and experts % groups):
+        yield f"expert_group_count, {groups}, does not divide its {experts} experts"
+    if groups > 1 and not 0 < setting(info, "expert_group_used_count") < groups:
+        yield f"expert_group_used_count is not 1 to {groups - 1}"
+
+
+def _numbers(info: GGUFInfo) -> Iterator[str]:
+    for key, choices in _CHOICES.items():
+        if info.get(key, choices[0]) not in choices:
+            yield f"{key} is {info.get(key)!r:.60}, not one of {', '.join(choices)}"
+    for key in ("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"):
+        value = info.get(key, 0.0)
+        if isinstance(value, float) and not 0 <= value < math.inf:
+            yield f"{key} is {value}, not a small positive number"

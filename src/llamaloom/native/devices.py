@@ -1,0 +1,107 @@
+"""The engine's version, what it was compiled for, and the devices that it can use."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llamaloom.native.library import library
+
+_KINDS = {0: "cpu", 1: "gpu", 2: "integrated gpu", 3: "accelerator"}
+_POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "dev_count": (_SIZE,),
+    "dev_get": (_POINTER, _SIZE),
+    "dev_name": (ctypes.c_char_p, _POINTER),
+    "dev_description": (ctypes.c_char_p, _POINTER),
+    "dev_type": (ctypes.c_int, _POINTER),
+    "dev_memory": (None, _POINTER, ctypes.POINTER(_SIZE), ctypes.POINTER(_SIZE)),
+    "dev_backend_reg": (_POINTER, _POINTER),
+    "reg_name": (ctypes.c_char_p, _POINTER),
+}
+
+
+@dataclass(frozen=True)
+class Device:
+    """A device and its memory in bytes. `backend` is a name such as CPU, CUDA or Vulkan."""
+
+    name: str
+    description: str
+    kind: str
+    backend: str
+    free: int
+    total: int
+
+
+def devices() -> list[Device]:
+    """Every device that the engine sees, with the memory that is free now."""
+    return [_device(_ggml("dev_get")(index)) for index in range(_ggml("dev_count")())]
+
+
+def gpus() -> list[Device]:
+    """The devices that get a model's layers: integrated GPUs only where there is no other."""
+    found = devices()
+    discrete = [device for device in found if device.kind == "gpu"]
+    return discrete or [device for device in found if device.kind == "integrated gpu"]
+
+
+def free_vram() -> int:
+    """The free bytes of `gpus()` together; 0 with no GPU."""
+    return sum(device.free for device in gpus())
+
+
+def uses_vulkan() -> bool:
+    """Whether any of `gpus()` is driven through Vulkan."""
+    return any(device.backend == "Vulkan" for device in gpus())
+
+
+def engine_version() -> str:
+    """The version of llama.cpp."""
+    version: bytes = library().llama_version()
+    return version.decode()
+
+
+@functools.cache
+def cpu_features() -> tuple[str, ...]:
+    """The instruction sets and options that the engine's CPU code was compiled with."""
+    return _cpu_features(library().llama_print_system_info().decode(errors="replace"))
+
+
+def _cpu_features(report: str) -> tuple[str, ...]:
+    # The report reads "CUDA : ARCHS = 890 | CPU : AVX2 = 1 | SVE_CNT = 32 | ".
+    parts = re.split(r"(\w+) : ", report)
+    section = dict(zip(parts[1::2], parts[2::2], strict=True)).get("CPU", "")
+    pairs = re.findall(r"(\w+) = (\S+)", section)
+    return tuple(key if value == "1" else f"{key}={value}" for key, value in pairs if value != "0")
+
+
+def _device(pointer: int) -> Device:
+    def text(function: str, of: int = pointer) -> str:
+        return str((_ggml(function)(of) or b"").decode(errors="replace").strip())
+
+    free, total = _SIZE(), _SIZE()
+    _ggml("dev_memory")(pointer, ctypes.byref(free), ctypes.byref(total))
+    registry = _ggml("dev_backend_reg")(pointer)
+    return Device(
+        name=text("dev_name"),
+        description=text("dev_description"),
+        kind=_KINDS.get(_ggml("dev_type")(pointer), "other"),
+        backend=text("reg_name", registry) if registry else "",
+        free=free.value,
+        total=total.value,
+    )
+
+
+@functools.cache
+def _ggml(name: str) -> Any:
+    prototype, symbol = ctypes.CFUNCTYPE(*_SIGNATURES[name]), f"ggml_backend_{name}"
+    engine = library()._lib
+    if hasattr(engine, symbol):
+        return prototype((symbol, engine))
+    # Windows looks for a name in one library only, not in those that it depends on.
+    others = (ctypes.CDLL(str(path)) for path in Path(engine._name).parent.glob("*ggml*.dll"))
+    return prototype((symbol, next(each for each in others if hasattr(each, symbol))))
