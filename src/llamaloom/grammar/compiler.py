@@ -32,7 +32,7 @@ _TOKENS_PER_REFUEL = 128
 _LIMITS = LLParserLimits(step_max_items=2_000_000, max_lexer_states=100_000, verbose_errors=False)
 # GrammarState applies forced tokens itself, so that a mask never calls back into Python.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
-_LOCATION = re.compile(r"at (\d+)\(\d+\): ")
+_LOCATION = re.compile(r"(?:at |^)(\d+)\(\d+\): ")
 _DETAIL = re.compile(r"\n\s*(?:\d+ \||<non-verbose/>|<backtrace>).*", re.DOTALL)
 
 
@@ -111,9 +111,9 @@ class Program:
 
     def _compile(self) -> LLMatcher:
         tokenizer = self.tokenizer
-        source = number_tokens(self._source, tokenizer.names, tokenizer.end_tokens) + _OPTIONS
+        source = number_tokens(self._source, tokenizer.names, tokenizer.end_tokens, tokenizer.size)
         # Both the constructor and a mask release the GIL, so other requests go on meanwhile.
-        template = LLMatcher(tokenizer.native, source, log_level=0, limits=_LIMITS)
+        template = LLMatcher(tokenizer.native, source + _OPTIONS, log_level=0, limits=_LIMITS)
         probe = template.deep_copy()
         first = self.mask(probe)
         if probe.is_error():

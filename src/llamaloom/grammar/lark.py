@@ -71,13 +71,18 @@ def prepare(source: str) -> str:
     return _edit(source, edit)
 
 
-def number_tokens(source: str, names: Mapping[str, int], end_tokens: Set[int]) -> str:
+def number_tokens(source: str, names: Mapping[str, int], end_tokens: Set[int], size: int) -> str:
     """Write each `<name>` as `<[id]>`, and leave out end tokens, which follow any whole output."""
 
     def edit(kind: str, text: str) -> str:
         if kind != "token":
             return text
-        if single := re.fullmatch(r"<\[([0-9]{1,10})\]>", text):
+        ids = re.findall("[0-9]+", text) if text.startswith("<[") else []
+        if any(len(digits) > 10 or int(digits) >= size for digits in ids):
+            raise GrammarError(
+                f"The grammar names {text:.60}, but this model's token ids end at {size - 1}."
+            )
+        if single := re.fullmatch(r"<\[([0-9]+)\]>", text):
             token = int(single[1])
         elif text.startswith("<["):
             return text
