@@ -276,3 +276,29 @@ def test_any_bytes_give_rows_that_can_be_written_or_an_input_error(content, name
             assert row.index == index
             assert (row.error is None) == isinstance(row.data, dict)
             assert json.loads(encode_record({"input": row.data}))["input"] == row.data
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("in.csv", ","), ("in.tsv", "\t")])
+def test_a_quote_left_open_on_every_line_is_not_quadratic(monkeypatch, name, delimiter):
+    read_lines = []
+    reader = csv.reader
+
+    def counting(lines, **options):
+        return reader((read_lines.append(1) or line for line in lines), **options)
+
+    monkeypatch.setattr(csv, "reader", counting)
+    rows = read(f"id{delimiter}text\n" + f'x"{delimiter}"y\n' * 1000, name)
+    assert len(rows) == 1000
+    assert len(read_lines) < 3000
+
+
+def test_a_cell_of_two_lines_is_still_read_after_a_stray_quote():
+    rows = data('id,text\n1,"open\n2,plain\n3,"two\nlines"\n')
+    assert "quote" in rows[0]
+    assert rows[1:] == [{"id": "2", "text": "plain"}, {"id": "3", "text": "two\nlines"}]
+
+
+@pytest.mark.parametrize("options", [{"columns": [""]}, {"columns": [" "]}, {"encoding": "a\0"}])
+def test_an_empty_column_or_an_impossible_encoding_is_refused(options):
+    with pytest.raises(InputError, match=r"name is empty|not a text encoding"):
+        read("a,,text\n1,2,3\n", **options)

@@ -64,7 +64,7 @@ def read_lines(
             encoding=known or "utf-8",
             errors="llamaloom-mark" if known else "surrogateescape",
         )
-    except LookupError:
+    except (LookupError, ValueError):
         raise InputError(f"{known!r} is not a text encoding. Try utf-8 or cp1252.") from None
 
     seen_utf8 = seen_western = False

@@ -52,6 +52,10 @@ class Source:
     format: Format | None = None
     encoding: str | None = None
 
+    def __post_init__(self) -> None:
+        if not all(column.strip() for column in self.columns):
+            raise InputError("A column's name is empty. Name one, such as 'text'.")
+
     @property
     def name(self) -> str:
         """What to call the source in a message."""
@@ -82,6 +86,8 @@ class Source:
                 first_error = first_error or f"Row {row.index}: {error}"
         if count and bad == count:
             raise InputError(f"No row of {self.name} can be used. {first_error}")
+        if not count:
+            note(f"{self.name} has no rows.")
         if bad:
             note(f"{bad:,} of {count:,} rows cannot be used. The first: {first_error}")
         if empty:

@@ -167,8 +167,12 @@ def _records(
     source = iter(lines)
     again: deque[Line] = deque()
     taken: list[Line] = []
+    lost_until = 0
 
     def take() -> str | None:
+        # A quote left open here meets the same end as the last, so looking again is quadratic.
+        if taken and taken[-1].number < lost_until:
+            return None
         line = again.popleft() if again else next(source, None)
         if line is None:
             return None
@@ -192,6 +196,7 @@ def _records(
             or (len(taken) > 1 < width and all(x.text.count("\t") == width - 1 for x in taken))
         )
         if cells is None or bare:
+            lost_until = max(lost_until, taken[-1].number)
             again.extendleft(reversed(taken[1:]))
             del taken[1:]
         if bare:
