@@ -1,0 +1,159 @@
+"""Learns what a template can show, and in which syntax, by rendering sample conversations."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from llamaloom.chat import rewrites
+from llamaloom.chat.families import FAMILIES, GENERIC, ID, Family
+from llamaloom.chat.history import Message
+from llamaloom.chat.parser import ReplyParser
+from llamaloom.chat.prompt import PromptTokenizer
+from llamaloom.chat.reasoning import HARMONY, STYLES, ReasoningStyle
+from llamaloom.chat.reply import ReplyShape
+from llamaloom.chat.template import Template
+from llamaloom.chat.tools import Tool
+from llamaloom.core.vocabulary import Vocabulary
+from llamaloom.errors import InputError
+
+_USER = {"role": "user", "content": "sample question"}
+_ANSWER = {"role": "assistant", "content": "sample answer", "reasoning_content": "sample thought"}
+_SYSTEM = {"role": "system", "content": "sample instruction"}
+_TOOL = Tool(
+    "sample_tool",
+    "sample description",
+    {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}},
+)
+_CALL_ID = "sample123"
+_ARGUMENTS = {"key": "value"}
+_CALL = {"name": _TOOL.name, "arguments": _ARGUMENTS}
+_TOOL_ROUND = (
+    _USER,
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": _CALL_ID, "type": "function", "function": _CALL}],
+    },
+    {"role": "tool", "tool_call_id": _CALL_ID, "content": "sample result"},
+)
+
+
+class Dialect:
+    """One template on one vocabulary. Each trait is found on first use."""
+
+    def __init__(self, vocabulary: Vocabulary, source: str) -> None:
+        def spelling(token: int | None) -> str:
+            piece = b"" if token is None else vocabulary.piece(token, special=True)
+            return piece.decode(errors="replace")
+
+        self._vocabulary = vocabulary
+        self.template = Template(
+            source, bos_token=spelling(vocabulary.bos), eos_token=spelling(vocabulary.eos)
+        )
+        self.tokenizer = PromptTokenizer(vocabulary, source)
+
+    @cached_property
+    def style(self) -> ReasoningStyle | None:
+        """How the model marks its reasoning, if it reasons."""
+        text = self.template.source + self._sample([_USER, _ANSWER, _USER])
+        tokens = {*self._vocabulary.control_tokens, *self._vocabulary.user_tokens}
+        for known in (text, tokens):
+            for style in STYLES:
+                if style.open in known and style.close in known:
+                    return style
+        # Some templates only open the reasoning, and some only cut it from earlier answers.
+        think = STYLES[-1]
+        return think if think.open in text or think.close in text else None
+
+    @cached_property
+    def family(self) -> Family:
+        """How the model writes tool calls."""
+        text = self._sample(_TOOL_ROUND, [_TOOL.definition()])
+        if _TOOL.description in text and "sample result" in text:
+            for family in FAMILIES:
+                if _reads_sample_call(family, text):
+                    return family
+        return GENERIC
+
+    @cached_property
+    def _no_tools(self) -> list[Mapping[str, Any]] | None:
+        """What stands for no tools. A template that is meant only for tools loops over them."""
+        try:
+            self.template.render([_USER])
+        except InputError:
+            return []
+        return None
+
+    @cached_property
+    def _demands_reasoning(self) -> bool:
+        plain = {"role": "assistant", "content": _ANSWER["content"]}
+        return not self._sample([_USER, plain, _USER])
+
+    @cached_property
+    def _shows_first_system(self) -> bool:
+        return _SYSTEM["content"] in self._sample([_SYSTEM, _USER])
+
+    @cached_property
+    def _shows_later_system(self) -> bool:
+        return _SYSTEM["content"] in self._sample([_USER, _ANSWER, _SYSTEM, _USER])
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: Sequence[Mapping[str, Any]],
+        options: Mapping[str, Any],
+        *,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """Render normalised `messages`, rewritten where the template would fail or omit some."""
+        if tools or uses_tools(messages):
+            if self.family is GENERIC:
+                messages, tools = rewrites.spell_out_tools(messages, tools), ()
+            if self.family.short_ids:
+                messages = rewrites.shorten_ids(messages)
+            if self.family.prints_python:
+                messages = rewrites.nested_as_json(messages)
+            if not self.family.parallel:
+                messages = rewrites.separate_calls(messages)
+        if self.style is HARMONY:
+            messages = rewrites.reasoning_as_thinking(messages)
+        if self._demands_reasoning:
+            messages = rewrites.with_reasoning(messages)
+        systems = [index for index, one in enumerate(messages) if one["role"] == "system"]
+        if systems and not self._shows_first_system:
+            messages = rewrites.fold_system(messages, keep_first=False)
+        elif any(systems) and not self._shows_later_system:
+            messages = rewrites.fold_system(messages, keep_first=True)
+        return self.template.render(
+            messages,
+            tools=tools or self._no_tools,
+            add_generation_prompt=add_generation_prompt,
+            options=options,
+        )
+
+    def _sample(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+    ) -> str:
+        try:
+            return self.template.render(messages, tools=tools or self._no_tools)
+        except InputError:
+            return ""
+
+
+def uses_tools(messages: Sequence[Message]) -> bool:
+    """Whether normalised `messages` hold a call or a result."""
+    return any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+
+
+def _reads_sample_call(family: Family, text: str) -> bool:
+    for syntax in family.syntaxes:
+        head = syntax.open + syntax.before_name + _TOOL.name + syntax.after_name
+        if (start := text.find(head.replace(ID, _CALL_ID))) >= 0:
+            parser = ReplyParser(ReplyShape(family=family, tools={_TOOL.name: _TOOL}))
+            parser.feed(text[start:])
+            return [call.arguments for call in parser.tool_calls] == [_ARGUMENTS]
+    return False

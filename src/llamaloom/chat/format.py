@@ -1,0 +1,215 @@
+"""Turns a conversation into a prompt, with the constraint and the parser for its reply."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from llamaloom.chat import rewrites
+from llamaloom.chat.constraint import may_start_with_newline, reply_constraint
+from llamaloom.chat.dialect import Dialect, uses_tools
+from llamaloom.chat.families import GENERIC
+from llamaloom.chat.history import Message, normalize
+from llamaloom.chat.parser import ReplyParser
+from llamaloom.chat.pieces import Pieces
+from llamaloom.chat.reasoning import ReasoningStyle
+from llamaloom.chat.reply import Choice, ReplyShape, Start
+from llamaloom.chat.template import CHATML
+from llamaloom.chat.tools import Tool, ToolLike, as_tools
+from llamaloom.core.constraint import Constraint
+from llamaloom.core.vocabulary import Vocabulary
+from llamaloom.errors import InputError
+from llamaloom.grammar import Grammar
+
+_CUT = "TheReplyGoesOnFromHere"
+
+
+@dataclass(frozen=True)
+class PreparedChat:
+    """Everything that one reply needs. The constraint and the parser serve one generation."""
+
+    tokens: list[int]
+    constraint: Constraint | None
+    special: bool
+    """Whether the parser must be given the text of control tokens."""
+    parser: ReplyParser
+
+
+class ChatFormat:
+    """A model's way of holding a conversation. Safe to share between threads.
+
+    `template` is Jinja source; None means ChatML. `tool_template`, where a model has one, takes
+    its place whenever tools are involved. Neither is looked at before the first chat.
+    """
+
+    def __init__(
+        self, vocabulary: Vocabulary, template: str | None, *, tool_template: str | None = None
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._template = template or CHATML
+        self._tool_template = tool_template
+        self._pieces = Pieces(vocabulary)
+
+    @cached_property
+    def _plain(self) -> Dialect:
+        return Dialect(self._vocabulary, self._template)
+
+    @cached_property
+    def _with_tools(self) -> Dialect:
+        source = self._tool_template
+        return Dialect(self._vocabulary, source) if source else self._plain
+
+    def tokenize(
+        self,
+        messages: str | Sequence[Mapping[str, Any]],
+        *,
+        system: str | None = None,
+        tools: Iterable[ToolLike | Tool] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        continue_final: bool = False,
+    ) -> list[int]:
+        """The tokens that `prepare` would give, for a caller that needs no reply."""
+        history = normalize(messages, system)
+        return self._prompt(history, as_tools(tools), template_options, continue_final)[2]
+
+    def prepare(
+        self,
+        messages: str | Sequence[Mapping[str, Any]],
+        *,
+        system: str | None = None,
+        tools: Iterable[ToolLike | Tool] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = "auto",
+        parallel_tool_calls: bool = True,
+        answer: Grammar | None = None,
+        reasoning_budget: int | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        continue_final: bool = False,
+    ) -> PreparedChat:
+        """Prepare one reply. `answer` holds its text; a reply of tool calls has no such text."""
+        if reasoning_budget is not None and (
+            type(reasoning_budget) is not int or reasoning_budget < 0
+        ):
+            raise InputError(
+                f"reasoning_budget must be a number of tokens, 0 or more, not {reasoning_budget!r}."
+            )
+        offered = as_tools(tools)
+        choice, named = _choose(tool_choice, offered)
+        history = normalize(messages, system)
+        dialect, start, tokens = self._prompt(history, offered, template_options, continue_final)
+        state = None if answer is None else answer.start(self._vocabulary)
+        reasons = dialect.style is not None and start in ("open", "reasoning")
+        shape = ReplyShape(
+            style=dialect.style,
+            start=start,
+            family=dialect.family if offered else GENERIC,
+            tools={named: offered[named]} if named else offered,
+            choice=choice,
+            parallel=bool(parallel_tool_calls) and not named,
+            constrained=state is not None,
+            skips_gap=not (reasons and state and may_start_with_newline(state, self._pieces)),
+        )
+        special = bool(self._pieces.controls_in("\0".join(shape.markers)))
+        constraint = reply_constraint(shape, state, reasoning_budget, self._pieces, special=special)
+        return PreparedChat(tokens, constraint, special, ReplyParser(shape))
+
+    def _prompt(
+        self,
+        history: list[Message],
+        tools: Mapping[str, Tool],
+        options: Mapping[str, Any] | None,
+        continue_final: bool,
+    ) -> tuple[Dialect, Start, list[int]]:
+        if options is not None and not isinstance(options, Mapping):
+            raise InputError(f"template_options must be a dict, not {type(options).__name__}.")
+        dialect = self._with_tools if tools or uses_tools(history) else self._plain
+        style = dialect.style
+        if style:
+            history = rewrites.split_reasoning(history, style)
+        thought = None
+        if continue_final:
+            history, thought, continue_final = _started(history, style)
+
+        def render(content: Sequence[Any]) -> str:
+            messages, definitions, variables, begun = content
+            if continue_final:
+                return _render_open_ended(dialect, messages, definitions, variables)
+            text = dialect.render(messages, definitions, variables)
+            if style is None or begun is None:
+                return text
+            if text.rstrip().endswith(style.open):
+                return text.rstrip() + str(begun) if begun else text
+            return f"{text}{style.open}{begun}"
+
+        definitions = [tool.definition() for tool in tools.values()]
+        content = [history, definitions, options or {}, thought]
+        try:
+            text, tokens = dialect.tokenizer.encode(content, render)
+        except RecursionError:
+            raise InputError("The messages or template_options are nested too deeply.") from None
+        if continue_final or thought is not None:
+            return dialect, "continued" if continue_final else "reasoning", tokens
+        return dialect, _start(text.rstrip(), style), tokens
+
+
+def _choose(tool_choice: Any, tools: Mapping[str, Tool]) -> tuple[Choice, str | None]:
+    """The kind of choice, and the one tool that it names, if any."""
+    if tool_choice is None or tool_choice == "auto":
+        return "auto", None
+    if tool_choice == "none":
+        return "none", None
+    if not tools:
+        raise InputError(f"tool_choice is {tool_choice!r}, but no tools were given.")
+    if tool_choice == "required":
+        return "required", None
+    name = tool_choice
+    if isinstance(tool_choice, Mapping):
+        function = tool_choice.get("function", tool_choice)
+        name = function.get("name") if isinstance(function, Mapping) else None
+    if not isinstance(name, str) or name not in tools:
+        raise InputError(
+            f"tool_choice is {tool_choice!r}. Use 'auto', 'none', 'required' or the name of a"
+            f" tool: {', '.join(tools)}."
+        )
+    return "required", name
+
+
+def _started(
+    history: list[Message], style: ReasoningStyle | None
+) -> tuple[list[Message], str | None, bool]:
+    """The history to render, reasoning that was left open, and whether an answer was begun."""
+    *before, last = history
+    if last["role"] != "assistant" or "tool_calls" in last or not before:
+        raise InputError(
+            "continue_final needs a conversation that ends in an assistant message"
+            " without tool calls."
+        )
+    content = last["content"].lstrip()
+    if style and content.startswith(style.open):
+        return before, content[len(style.open) :], False
+    if last["content"] or "reasoning_content" in last:
+        return history, None, True
+    return before, None, False
+
+
+def _render_open_ended(
+    dialect: Dialect,
+    messages: list[Message],
+    tools: Sequence[Mapping[str, Any]],
+    options: Mapping[str, Any],
+) -> str:
+    marked = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CUT}]
+    text = dialect.render(marked, tools, options, add_generation_prompt=False)
+    if _CUT not in text:
+        raise InputError("This chat template leaves out the last message, so it cannot go on.")
+    return text[: text.rindex(_CUT)]
+
+
+def _start(prompt: str, style: ReasoningStyle | None) -> Start:
+    if style is None:
+        return "answer"
+    if prompt.endswith(style.open):
+        return "reasoning"
+    # Where the answer has a header, reasoning closes just as the user's turn does.
+    return "answer" if prompt.endswith(style.close) and not style.answer_open else "open"

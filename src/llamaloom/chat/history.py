@@ -1,0 +1,166 @@
+"""Brings OpenAI-shaped history, in all its usual forms, into the one form that templates get."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from llamaloom.errors import InputError
+
+Message = dict[str, Any]
+
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+    "ipython": "tool",
+}
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+def normalize(messages: str | Sequence[Mapping[str, Any]], system: str | None) -> list[Message]:
+    """Copy `messages` so that content is text, arguments are dicts, and every call has an id.
+
+    `system` and the system messages at the start become one message.
+    """
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    if not isinstance(messages, Sequence) or isinstance(messages, bytes):
+        raise InputError(
+            f"messages must be text or a list of messages, not {type(messages).__name__}."
+        )
+    if not messages:
+        raise InputError("messages is empty. Give at least one message.")
+    if system is not None and not isinstance(system, str):
+        raise InputError(f"system must be text, not {type(system).__name__}.")
+    result = [] if system is None else [{"role": "system", "content": system}]
+    for index, given in enumerate(messages):
+        message = normalize_message(given, f"messages[{index}]")
+        if message["role"] == "system" and len(result) == 1 and result[0]["role"] == "system":
+            result[0]["content"] += "\n\n" + message["content"]
+        else:
+            result.append(message)
+    _link_results(result)
+    return result
+
+
+def normalize_message(given: Any, path: str) -> Message:
+    """One message of `normalize`. `path` names it in errors."""
+    given = _mapping(given, path)
+    role = given.get("role")
+    if not isinstance(role, str) or role not in _ROLES:
+        # Templates build control tokens from the role, so it cannot be free text.
+        raise InputError(
+            f"{path} has the role {role!r}. Use system, developer, user, assistant or tool."
+        )
+    message = {key: value for key, value in given.items() if value is not None}
+    message["role"] = role = _ROLES[role]
+    content = given.get("content")
+    if role == "tool" and not _is_text(content):
+        content = _dump(content, f"{path}.content")
+    message["content"], thought = _text(content, f"{path}.content")
+    for key in _REASONING_KEYS:
+        if isinstance(value := message.pop(key, None), str):
+            thought = thought or value
+    if thought:
+        message["reasoning_content"] = thought
+    calls = message.pop("tool_calls", None) or []
+    if not isinstance(calls, list | tuple):
+        raise InputError(f"{path}.tool_calls must be a list, not {type(calls).__name__}.")
+    if legacy := message.pop("function_call", None):
+        calls = [*calls, legacy]
+    if calls:
+        message["tool_calls"] = [
+            _call(call, f"{path}.tool_calls[{index}]") for index, call in enumerate(calls)
+        ]
+    return message
+
+
+def short_id(text: str) -> str:
+    """An id of nine letters and digits, the only kind that Mistral's templates accept."""
+    if len(text) == 9 and text.isascii() and text.isalnum():
+        return text
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]
+
+
+def _mapping(given: Any, path: str) -> Mapping[str, Any]:
+    if hasattr(given, "model_dump"):
+        given = given.model_dump()
+    if not isinstance(given, Mapping):
+        raise InputError(f"{path} must be a dict, not {type(given).__name__}.")
+    return given
+
+
+def _is_text(content: Any) -> bool:
+    if isinstance(content, list | tuple):
+        return bool(content) and all(
+            isinstance(part, Mapping) and part.get("type") in (*_TEXT_PARTS, "image_url")
+            for part in content
+        )
+    return content is None or isinstance(content, str)
+
+
+def _text(content: Any, path: str) -> tuple[str, str]:
+    """The text and the reasoning in a message's content."""
+    if content is None or isinstance(content, str):
+        return content or "", ""
+    if not isinstance(content, list | tuple):
+        raise InputError(f"{path} must be text or a list of parts, not {type(content).__name__}.")
+    texts: list[str] = []
+    thoughts: list[str] = []
+    for index, given in enumerate(content):
+        part = {"text": given} if isinstance(given, str) else _mapping(given, f"{path}[{index}]")
+        kind = part.get("type", "text")
+        if kind not in (*_TEXT_PARTS, "refusal", "thinking"):
+            raise InputError(f"{path}[{index}] has the type {kind!r}, but only text is supported.")
+        key = "text" if kind in _TEXT_PARTS else kind
+        if not isinstance(part.get(key), str):
+            raise InputError(f"{path}[{index}] needs text under the key {key!r}.")
+        (thoughts if kind == "thinking" else texts).append(part[key])
+    return "\n".join(texts), "\n".join(thoughts)
+
+
+def _dump(value: Any, path: str) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} cannot be written as JSON: {error}.") from error
+
+
+def _call(given: Any, path: str) -> Message:
+    call = _mapping(given, path)
+    function = _mapping(call.get("function", call), f"{path}.function")
+    name, arguments = function.get("name"), function.get("arguments") or {}
+    if not isinstance(name, str) or not name:
+        raise InputError(f"{path} needs the name of the function that was called.")
+    try:
+        arguments = json.loads(arguments if isinstance(arguments, str) else _dump(arguments, path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"The arguments of {path} are not valid JSON: {error}.") from error
+    if not isinstance(arguments, dict):
+        raise InputError(f"The arguments of {path} must be a JSON object.")
+    return {
+        "id": str(call.get("id") or ""),
+        "type": "function",
+        "function": {"name": name, "arguments": arguments},
+    }
+
+
+def _link_results(messages: list[Message]) -> None:
+    """Give ids to calls and results that lack them, pairing the two in order."""
+    waiting: list[str] = []
+    for position, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            for index, call in enumerate(calls):
+                call["id"] = call["id"] or short_id(f"{position}.{index}")
+            waiting = [call["id"] for call in calls]
+        elif message["role"] == "tool":
+            default = waiting[0] if waiting else short_id(f"{position}.")
+            message["tool_call_id"] = answered = str(message.get("tool_call_id") or default)
+            waiting = [pending for pending in waiting if pending != answered]

@@ -1,0 +1,145 @@
+"""Reads a tool's description and JSON Schema from a function's signature and docstring."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import pydantic
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+
+from llamaloom.errors import InputError
+
+_SECTION = re.compile(
+    r"^(?:(?:Args|Arguments|Parameters|Returns|Yields|Raises|Examples?)(?::[ ]*$|\n-{3,})"
+    r"|:(?:param|returns?|raises)\b)",
+    re.MULTILINE,
+)
+# Google, Sphinx and NumPy styles. The text goes on over lines that are indented further.
+_PARAMETER_STYLES = (
+    r"^([ ]+){name}(?: \(.*?\))?:(.*(?:\n\1[ ]+.*)*)",
+    r"^():param (?:\S+ )?{name}:(.*(?:\n[ ]+.*)*)",
+    r"^(){name}(?: ?:.*)?((?:\n[ ]+.*)+)",
+)
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a model needs to know to call a function."""
+
+    name: str
+    description: str
+    schema: dict[str, Any]
+    is_async: bool
+    _model: type[pydantic.BaseModel]
+    _parameters: tuple[inspect.Parameter, ...]
+
+    @staticmethod
+    def of(function: Callable[..., Any]) -> Signature:
+        """Read `function`, which may also be a method, a partial or a callable object."""
+        plain = inspect.isfunction(function) and function.__closure__ is None
+        # Only what lives for ever anyway is cached, so that no tool's data is kept alive.
+        return _read_once(function) if plain else _read(function)
+
+    def bind(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap `function` to take JSON values as keywords and convert them to its own types."""
+
+        def call(**arguments: Any) -> Any:
+            checked = self._model.model_validate(arguments)
+            positional, keywords = [], {}
+            for index, parameter in enumerate(self._parameters):
+                value = getattr(checked, f"field{index}")
+                if parameter.kind is parameter.POSITIONAL_ONLY:
+                    positional.append(value)
+                elif parameter.name in arguments or isinstance(parameter.default, FieldInfo):
+                    keywords[parameter.name] = value
+            return function(*positional, **keywords)
+
+        return call
+
+
+def _read(function: Callable[..., Any]) -> Signature:
+    target: Any = function
+    fixed: set[str] = set()
+    while isinstance(target, functools.partial):
+        fixed |= set(target.keywords)
+        target = target.func
+    name = getattr(target, "__name__", type(target).__name__)
+    body = target if hasattr(target, "__name__") else target.__call__
+    summary, sections = _split(inspect.getdoc(target) or "")
+    try:
+        hints = typing.get_type_hints(body, include_extras=True)
+        parameters = tuple(
+            parameter
+            for parameter in inspect.signature(function).parameters.values()
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            and parameter.name not in fixed
+        )
+        # Fields are numbered because a parameter may be called `schema`, `json` or `_id`.
+        fields: dict[str, Any] = {
+            f"field{index}": _field(parameter, hints.get(parameter.name, Any), sections)
+            for index, parameter in enumerate(parameters)
+        }
+        model = pydantic.create_model(name, **fields)
+        schema = model.model_json_schema(schema_generator=_WithoutTitles)
+    except (NameError, TypeError, ValueError, pydantic.PydanticUserError) as error:
+        raise InputError(
+            f"The tool {name} cannot be described: {str(error).splitlines()[0]} Give its parameters"
+            " JSON-like types that are defined at module level, or describe it with a dict."
+        ) from error
+    schema.pop("title", None)
+    schema = {"type": "object", **_inline(schema)}
+    return Signature(name, summary, schema, inspect.iscoroutinefunction(body), model, parameters)
+
+
+_read_once = functools.lru_cache(maxsize=256)(_read)
+
+
+def _field(parameter: inspect.Parameter, hint: Any, sections: str) -> tuple[Any, Any]:
+    described: dict[str, Any] = {}
+    for style in _PARAMETER_STYLES:
+        if match := re.search(style.format(name=parameter.name), sections, re.MULTILINE):
+            described = {"description": " ".join(match[2].split())}
+            break
+    annotated = Annotated[hint, pydantic.Field(alias=parameter.name, **described)]  # type: ignore[valid-type]
+    return annotated, ... if parameter.default is parameter.empty else parameter.default
+
+
+def _split(docstring: str) -> tuple[str, str]:
+    start = match.start() if (match := _SECTION.search(docstring)) else len(docstring)
+    return docstring[:start].strip(), docstring[start:]
+
+
+def _inline(schema: dict[str, Any]) -> dict[str, Any]:
+    """Replace references with their targets, which many templates would not show the model."""
+    definitions = schema.pop("$defs", {})
+    recursive = False
+
+    def expand(value: Any, inside: tuple[str, ...]) -> Any:
+        nonlocal recursive
+        if isinstance(value, list):
+            return [expand(item, inside) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if isinstance(reference := value.get("$ref"), str):
+            name = reference.rpartition("/")[2]
+            if name not in inside:
+                target = {key: item for key, item in definitions[name].items() if key != "title"}
+                rest = {key: item for key, item in value.items() if key != "$ref"}
+                return expand({**target, **rest}, (*inside, name))
+            recursive = True
+        return {key: expand(item, inside) for key, item in value.items()}
+
+    expanded: dict[str, Any] = expand(schema, ())
+    return {**expanded, "$defs": definitions} if recursive else expanded

@@ -1,0 +1,55 @@
+from __future__ import annotations
+
+import functools
+import re
+
+import pytest
+
+from llamaloom.chat.format import ChatFormat
+from llamaloom.native.model import NativeModel
+from tests.chat.replies import template_source
+from tests.support.engine_source import engine_source
+from tests.support.tiny_models import write_model
+
+_MARKER = re.compile(
+    r"<\|[\w\"]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]|</?(?:\w+:)?(?:think|tool_call|arg_key|arg_value)>"
+)
+
+
+@pytest.fixture(scope="session")
+def real_vocabulary():
+    """Opens one of the engine's vocabulary files by name."""
+
+    @functools.cache
+    def model(name):
+        return NativeModel(engine_source() / f"models/ggml-vocab-{name}.gguf", vocab_only=True)
+
+    return lambda name: model(name).vocabulary
+
+
+@pytest.fixture(scope="session")
+def byte_vocabulary(tmp_path_factory):
+    """Makes a vocabulary of the 256 bytes, four control tokens, and what the keywords add."""
+
+    @functools.cache
+    def model(**options):
+        path = write_model(tmp_path_factory.mktemp("vocabulary") / "model.gguf", **options)
+        return NativeModel(path, vocab_only=True)
+
+    return lambda **options: model(**options).vocabulary
+
+
+@pytest.fixture(scope="session")
+def chat_for(byte_vocabulary):
+    """Makes the format of a real template, its markers being tokens of the given kind or none."""
+
+    @functools.cache
+    def make(name, kind="control_tokens"):
+        source = template_source(name)
+        markers = set(_MARKER.findall(source)) - {"<|im_start|>", "<|im_end|>"}
+        if "<|channel|>" in markers:
+            markers.add("<|constrain|>")
+        vocabulary = byte_vocabulary(**({kind: tuple(sorted(markers))} if kind else {}))
+        return ChatFormat(vocabulary, source), vocabulary
+
+    return make
