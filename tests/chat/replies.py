@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import codecs
-import json
 
+from llamaloom.chat.reader import read_json
 from llamaloom.core.events import ReasoningEvent, TextEvent, ToolCallEvent
 from tests.support.engine_source import engine_source
 
@@ -32,7 +32,7 @@ def parse(parser, pieces):
     for index, call in enumerate(parser.tool_calls):
         deltas = [e for e in events if isinstance(e, ToolCallEvent) and e.index == index]
         assert {(e.id, e.name) for e in deltas} == {(call.id, call.name)}
-        assert json.loads("".join(e.arguments for e in deltas)) == call.arguments
+        assert read_json("".join(e.arguments for e in deltas)) == call.arguments
     calls = [(call.name, call.arguments) for call in parser.tool_calls]
     return parser.reasoning, parser.text, calls
 

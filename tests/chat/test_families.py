@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import os
 import random
+import sys
 from typing import Annotated, Literal
 
 import jsonschema
@@ -210,3 +211,26 @@ def test_a_keyword_that_the_notation_cannot_enforce_is_refused_by_name(chat_for,
     tool = {"name": "ping", "parameters": {"properties": {"host": host}}}
     with pytest.raises(GrammarError, match="ping: 'format' at #/properties/host"):
         chat_for(TEMPLATES[family])[0].prepare("Hi", tools=[tool])
+
+
+@pytest.mark.parametrize("family", ["hermes", "qwen-xml", "gemma-4"])
+def test_a_number_too_large_for_a_float_is_still_a_valid_argument(chat_for, family):
+    chat, vocabulary = chat_for(TEMPLATES[family])
+    tool = {"name": "scale", "parameters": {"properties": {"by": {"type": "number"}}}}
+    text = rendered_calls(vocabulary, TEMPLATES[family], [("scale", {"by": 1.5})])
+    parser = chat.prepare("Hi", tools=[tool]).parser
+    calls = parse(parser, by_byte(text.replace("1.5", "7E924")))[2]
+    assert calls == [("scale", {"by": sys.float_info.max})]
+
+
+@pytest.mark.parametrize(
+    ("name", "schema"),
+    [
+        ("openai-gpt-oss-120b", {"enum": [1, 2], "default": 1}),
+        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", {"type": ["string", "null"]}),
+    ],
+)
+def test_a_schema_that_the_template_trips_over_is_shown_in_a_simpler_form(chat_for, name, schema):
+    chat, vocabulary = chat_for(name)
+    tool = {"name": "pick", "parameters": {"properties": {"which_one": schema}}}
+    assert "which_one" in spelled(vocabulary, chat.prepare("Hi", tools=[tool]).tokens)

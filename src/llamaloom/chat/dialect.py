@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from llamaloom.chat import rewrites
@@ -126,12 +126,18 @@ class Dialect:
             messages = rewrites.fold_system(messages, keep_first=False)
         elif any(systems) and not self._shows_later_system:
             messages = rewrites.fold_system(messages, keep_first=True)
-        return self.template.render(
+        render = partial(
+            self.template.render,
             messages,
-            tools=tools or self._no_tools,
             add_generation_prompt=add_generation_prompt,
             options=options,
         )
+        try:
+            return render(tools=tools or self._no_tools)
+        except InputError:
+            if not tools:
+                raise
+        return render(tools=[rewrites.simplified(tool) for tool in tools])
 
     def _sample(
         self,

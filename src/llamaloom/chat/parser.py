@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 import secrets
 import string
@@ -10,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from llamaloom.chat.families import ID, CallSyntax
-from llamaloom.chat.reader import CutOffError, MismatchError, Reader, Reading
+from llamaloom.chat.reader import CutOffError, MismatchError, Reader, Reading, read_json
 from llamaloom.chat.reply import ReplyShape
 from llamaloom.chat.tools import NAME_CHARACTERS
 from llamaloom.core.events import Event, ReasoningEvent, TextEvent, ToolCall, ToolCallEvent
@@ -158,7 +157,7 @@ class ReplyParser:
 
         yield from syntax.notation.read(reader, self._shape.tools[name].parameters, add)
         try:
-            arguments = json.loads("".join(parts))
+            arguments = read_json("".join(parts))
         except (ValueError, RecursionError):
             raise MismatchError from None
         if not isinstance(arguments, dict):

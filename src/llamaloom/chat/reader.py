@@ -6,9 +6,11 @@ cannot depend on where the pieces were cut.
 
 from __future__ import annotations
 
+import json
 import re
+import sys
 from collections.abc import Callable, Generator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 Reading = Generator[None, None, _T]
@@ -106,6 +108,12 @@ class Reader:
         if (yield from self.until([end], sink)) is None:
             raise CutOffError
         self.take(len(end))
+
+
+def read_json(text: str) -> Any:
+    """Like `json.loads`, but `1e999` is the largest float: infinity could not be written back."""
+    largest = sys.float_info.max
+    return json.loads(text, parse_float=lambda digits: max(-largest, min(float(digits), largest)))
 
 
 def overlap(text: str, markers: Sequence[str]) -> int:

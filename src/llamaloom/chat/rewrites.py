@@ -144,6 +144,20 @@ def spell_out_tools(
     return result
 
 
+def simplified(schema: Any) -> Any:
+    """`schema` without the two forms that templates trip over. Only the prompt shows it."""
+    if isinstance(schema, list):
+        return [simplified(item) for item in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    result = {key: simplified(value) for key, value in schema.items()}
+    if isinstance(result.get("type"), list):
+        result["anyOf"] = [{"type": kind} for kind in result.pop("type")]
+    if result.keys() & {"enum", "oneOf"} and not isinstance(result.get("default", ""), str):
+        result["default"] = _dump(result["default"])
+    return result
+
+
 def _dump(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 

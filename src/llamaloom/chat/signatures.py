@@ -112,7 +112,7 @@ def _field(parameter: inspect.Parameter, hint: Any, sections: str) -> tuple[Any,
         if match := re.search(style.format(name=parameter.name), sections, re.MULTILINE):
             described = {"description": " ".join(match[2].split())}
             break
-    annotated = Annotated[hint, pydantic.Field(alias=parameter.name, **described)]  # type: ignore[valid-type]
+    annotated = Annotated[hint, pydantic.Field(alias=parameter.name, **described)]
     return annotated, ... if parameter.default is parameter.empty else parameter.default
 
 

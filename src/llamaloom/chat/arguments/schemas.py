@@ -86,7 +86,7 @@ def raw_string(option: Schema, end: str, path: str) -> str:
 
 def standalone(option: Schema, root: Schema) -> Schema:
     """`option` with the definitions that its references need."""
-    shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
+    shared: Schema = {key: root[key] for key in ("$defs", "definitions") if key in root}
     return {**option, **shared} if '"$ref"' in json.dumps(option) else option
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from llamaloom.chat.arguments import schemas
 from llamaloom.chat.arguments.schemas import Schema
 from llamaloom.chat.lark import Rules
-from llamaloom.chat.reader import MismatchError, Reader, Reading, Sink
+from llamaloom.chat.reader import MismatchError, Reader, Reading, Sink, read_json
 
 # Templates print these with Python's `str`, so models write them too.
 _PYTHON = {"True": True, "False": False, "None": None}
@@ -98,7 +98,7 @@ class Tagged:
 def _convert(text: str, options: list[Schema]) -> Any:
     may_be_text = any(map(schemas.is_string, options))
     try:
-        value = _PYTHON[text] if text in _PYTHON else json.loads(text)
+        value = _PYTHON[text] if text in _PYTHON else read_json(text)
         _dump(value)
     except (ValueError, RecursionError):
         if may_be_text:
