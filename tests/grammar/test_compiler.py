@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from llamaloom.errors import GrammarError
-from llamaloom.grammar import Grammar, compiler
+from llamaloom.grammar import Grammar, compiler, worker
 from llamaloom.grammar.request import from_keywords
 from tests.grammar.walks import BYTES, ByteVocabulary, matches
 
@@ -75,12 +75,27 @@ def test_a_slow_compilation_holds_up_no_other_grammar_and_times_out(monkeypatch)
             entered.wait()
             assert quick.start(vocabulary).forced() == list(b"quick")
             assert not waiting.done()
-            monkeypatch.setattr(compiler, "COMPILE_SECONDS", 0)
+            monkeypatch.setattr(worker, "COMPILE_SECONDS", 0)
             with pytest.raises(GrammarError, match="did not compile within"):
                 slow.start(ByteVocabulary())
         finally:
             release.set()
         assert waiting.result().forced() == list(b"slow")
+
+
+def test_retries_after_a_timeout_start_no_second_compilation(monkeypatch):
+    monkeypatch.setattr(worker, "COMPILE_SECONDS", 0)
+    release, threads = threading.Event(), set(threading.enumerate())
+    try:
+        for _ in range(5):
+            with pytest.raises(GrammarError, match="did not compile within"):
+                worker.compile_once("endless", release.wait)
+        (thread,) = set(threading.enumerate()) - threads
+    finally:
+        release.set()
+    thread.join()
+    monkeypatch.undo()
+    assert worker.compile_once("endless", lambda: "again") == "again"
 
 
 def test_neither_the_cache_nor_a_state_keeps_a_vocabulary_alive():
@@ -131,6 +146,18 @@ def rules(prefix, length):
     lines = [f'{prefix}{n}: "a" {prefix}{n + 1} | "b"' for n in range(length)]
     return "\\n".join([f"start: {prefix}0", *lines, f'{prefix}{length}: "a"'])
 
+def doubling(wrap, depth):
+    steps = {f"s{n}": wrap({"$ref": f"#/$defs/s{n + 1}"}) for n in range(depth)}
+    return {"$ref": "#/$defs/s0", "$defs": steps | {f"s{depth}": {"type": "null"}}}
+
+def pair(part):
+    return {"prefixItems": [part, part], "items": False, "minItems": 2}
+
+def either(n):
+    return {"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]}
+
+tagged = {"anyOf": [{"properties": {"k": {"const": n}}, "required": ["k"]} for n in range(250)]}
+unions = [{"oneOf": [{"$ref": "#/$defs/tagged"}, {"type": "null"}]}] * 3000
 cycle = {}
 cycle["items"] = cycle
 wide = {f"p{n}": {"type": "null"} for n in range(3000)}
@@ -139,6 +166,13 @@ cases = [
     (Grammar.json_schema, chain(1900)),
     (Grammar.json_schema, {"properties": wide, "required": list(wide)}),
     (Grammar.lark, rules("R", 5000)),
+    (Grammar.json_schema, doubling(lambda part: {"anyOf": [part, part]}, 40)),
+    (Grammar.json_schema, doubling(pair, 40)),
+    (Grammar.json_schema, functools.reduce(lambda part, _: pair(part), range(40), {})),
+    (Grammar.json_schema, {"allOf": [either(n) for n in range(25)]}),
+    (Grammar.json_schema, {"prefixItems": unions, "$defs": {"tagged": tagged}}),
+    (Grammar.json_schema, {"properties": wide}),
+    (Grammar.gbnf, "root ::= " + '"a"? "b"? ' * 20_000),
     (Grammar.json_schema, nested(101)),
     (Grammar.json_schema, nested(100_000)),
     (Grammar.json_schema, cycle),
@@ -165,4 +199,4 @@ threading.Thread(target=run).start()
 
 
 def test_extreme_grammars_work_or_are_refused_on_a_small_stack():
-    assert run_in_child(EXTREMES) == ["works"] * 4 + ["refused"] * 10
+    assert run_in_child(EXTREMES) == ["works"] * 5 + ["refused"] * 16

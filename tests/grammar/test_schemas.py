@@ -15,6 +15,7 @@ from llamaloom.errors import GrammarError, InputError
 from llamaloom.grammar import Grammar
 from llamaloom.grammar.formats import BUILT_IN, PATTERNS
 from llamaloom.grammar.keywords import REFUSED
+from llamaloom.grammar.limits import MAX_OPTIONAL
 from tests.grammar.walks import matches, walks
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
@@ -151,6 +152,14 @@ def test_a_keyword_is_enforced(schema, good, bad):
     assert texts
     for text in texts:
         jsonschema.Draft202012Validator(schema).validate(grammar.value(text))
+
+
+def test_the_most_optional_properties_can_be_skipped_or_written():
+    names = [f"p{number}" for number in range(MAX_OPTIONAL)]
+    grammar = Grammar.json_schema({"properties": dict.fromkeys(names, INTEGER)})
+    assert matches(grammar, '{"p499":1}') and matches(grammar, '{"p0":1,"p1":2,"p300":3}')
+    with pytest.raises(GrammarError, match=r"'properties' at # .* 501 are optional"):
+        Grammar.json_schema({"properties": dict.fromkeys([*names, "more"], INTEGER)})
 
 
 def test_the_keywords_of_older_drafts_are_enforced():

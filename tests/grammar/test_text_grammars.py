@@ -67,7 +67,8 @@ def test_bad_choices_are_an_input_error(choices):
         ('root ::= "ab"{2} "c"{1,} "d"{0,2} "e"{0} ""', ["ababccdd"], ["abbc", "ababce"]),
         ('root ::= "a"+? [^a]*', ["", "aab"], ["ba"]),
         (
-            '# note\r\nroot ::= ( # "x"\r\n A-b\r\n | a-B ) |\r\n "c"\r\nA-b ::= "#"\r\na-B ::= "b"',
+            '# note\r\nroot ::= ( # "x"\r\n A-b\r\n | a-B ) |\r\n "c"\r\n'
+            'A-b ::= "#"\r\na-B ::= "b"',
             ["#", "b", "c"],
             ["x"],
         ),

@@ -10,6 +10,7 @@ from typing import Any
 
 from llamaloom.grammar import keywords
 from llamaloom.grammar.document import Document, Schema, below, refuse
+from llamaloom.grammar.limits import MAX_COMPARISONS
 
 _MAX_CASES = 256
 _MAX_STEPS = 10_000
@@ -57,6 +58,8 @@ def check_exclusive(
         ]
         if len(branches) > _MAX_CASES:
             raise _TooManyCases
+        # A pair takes a fraction of the time of a subschema.
+        cases.spend(len(branches) ** 2 // 4)
     except _TooManyCases:
         refuse("oneOf", path, "its branches are too many or too deep to compare. Use anyOf.")
     for (index, written), (other_index, other) in permutations(branches, 2):
@@ -76,8 +79,14 @@ class _Cases:
         self._document = document
         self._steps = 0
 
+    def spend(self, steps: int) -> None:
+        self._document.comparisons += steps
+        if self._document.comparisons > MAX_COMPARISONS:
+            raise _TooManyCases
+
     def of(self, node: Any, path: str, depth: int = 0) -> list[_Case]:
         self._steps += 1
+        self.spend(1)
         if depth > _MAX_DEPTH or self._steps > _MAX_STEPS:
             raise _TooManyCases
         if not isinstance(node, dict):

@@ -6,10 +6,7 @@ import re
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
-from concurrent.futures import Future
-from concurrent.futures import TimeoutError as FutureTimeoutError
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
@@ -17,19 +14,22 @@ from numpy.typing import NDArray
 
 from llamaloom.errors import GrammarError
 from llamaloom.grammar.lark import number_tokens
-from llamaloom.grammar.limits import COMPILE_SECONDS
 from llamaloom.grammar.tokenizer import Tokenizer
+from llamaloom.grammar.worker import compile_once
 
 if TYPE_CHECKING:
     from llamaloom.core.vocabulary import Vocabulary
 
-T = TypeVar("T")
-
 CACHED_PROGRAMS = 64
-_STACK_BYTES = 256 * 2**20
 _TOKENS_PER_REFUEL = 128
-# A recursive GBNF grammar is parsed by character, which takes more items than the default allows.
-_LIMITS = LLParserLimits(step_max_items=2_000_000, max_lexer_states=100_000, verbose_errors=False)
+# Many optional properties, or GBNF parsed by character, take more items than the defaults allow.
+# The items of a step also bound how long the search for forced text holds the GIL.
+_LIMITS = LLParserLimits(
+    max_items_in_row=20_000,
+    step_max_items=400_000,
+    max_lexer_states=100_000,
+    verbose_errors=False,
+)
 # GrammarState applies forced tokens itself, so that a mask never calls back into Python.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 _LOCATION = re.compile(r"(?:at |^)(\d+)\(\d+\): ")
@@ -38,8 +38,8 @@ _DETAIL = re.compile(r"\n\s*(?:\d+ \||<non-verbose/>|<backtrace>).*", re.DOTALL)
 
 def find_fault(source: str, *, located: bool = False) -> str | None:
     """Why llguidance cannot enforce all of `source`, in one line, or None if it can."""
-    _, faults = _on_large_stack(
-        lambda: LLMatcher.validate_grammar_with_warnings(source, limits=_LIMITS)
+    _, faults = compile_once(
+        source, lambda: LLMatcher.validate_grammar_with_warnings(source, limits=_LIMITS)
     )
     return explain(faults[0], located=located) if faults else None
 
@@ -73,7 +73,7 @@ class Program:
         """The matcher before the first token, compiled on the first call. Use only its copies."""
         with self._lock:
             if self._template is None:
-                self._template = _on_large_stack(self._compile)
+                self._template = compile_once(self, self._compile)
             return self._template
 
     def renew(self, worn: LLMatcher) -> LLMatcher:
@@ -145,7 +145,6 @@ class _Programs:
 
 _caches: weakref.WeakKeyDictionary[Vocabulary, _Programs] = weakref.WeakKeyDictionary()
 _caches_lock = threading.Lock()
-_stack_lock = threading.Lock()
 
 
 def program(source: str, vocabulary: Vocabulary) -> Program:
@@ -153,27 +152,3 @@ def program(source: str, vocabulary: Vocabulary) -> Program:
     with _caches_lock:
         programs = _caches.get(vocabulary) or _caches.setdefault(vocabulary, _Programs())
     return programs.get(source, vocabulary)
-
-
-def _on_large_stack(work: Callable[[], T]) -> T:
-    """llguidance recurses once for each rule or property, and an overflow ends the process."""
-    result: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except BaseException as error:
-            result.set_exception(error)
-
-    with _stack_lock:
-        previous = threading.stack_size(_STACK_BYTES)
-        try:
-            threading.Thread(target=run, name="llamaloom-grammar", daemon=True).start()
-        finally:
-            threading.stack_size(previous)
-    try:
-        return result.result(COMPILE_SECONDS)
-    except FutureTimeoutError:
-        raise GrammarError(
-            f"The grammar did not compile within {COMPILE_SECONDS:g} seconds. Make it simpler."
-        ) from None

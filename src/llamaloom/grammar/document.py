@@ -30,6 +30,8 @@ class Document:
 
     def __init__(self, root: Any) -> None:
         self.root = root
+        self.comparisons = 0
+        """The steps spent so far on comparing branches."""
 
     def resolve(self, reference: object, path: str) -> tuple[Any, str]:
         """The schema that the `$ref` at `path` points to, and the path of that schema."""

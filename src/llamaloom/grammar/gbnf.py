@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from llamaloom.errors import GrammarError
 from llamaloom.grammar.lark import START
-from llamaloom.grammar.limits import MAX_GROUP_DEPTH, MAX_MINIMUM
+from llamaloom.grammar.limits import MAX_GROUP_DEPTH, MAX_MINIMUM, MAX_OPTIONAL
 
 _SPACE = re.compile(r"(?:[ \t]|#[^\r\n]*)*")
 _SPACE_AND_LINES = re.compile(r"(?:\s|#[^\r\n]*)*")
@@ -101,12 +101,15 @@ class _Parser:
 
     def _sequence(self, depth: int) -> str:
         space = _SPACE_AND_LINES if depth else _SPACE
-        items = []
+        items, repeats = [], 0
         while item := self._item(depth):
             self._match(space)
             levels = depth
             while repeat := self._match(_REPEAT):
                 levels = self._deeper(levels)
+                repeats += 1
+                if repeats > MAX_OPTIONAL:
+                    self._fail(f"at most {MAX_OPTIONAL:,} repetitions in a sequence")
                 item = self._repeat(
                     f"({item})" if " " in item or levels > depth + 1 else item, repeat
                 )

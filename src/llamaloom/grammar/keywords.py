@@ -98,7 +98,7 @@ def types_of(node: Schema) -> list[str]:
 
 def simple_keywords(node: Schema, path: str) -> Schema:
     """The keywords of `node` that hold no subschema, as llguidance enforces them rightly."""
-    out = {name: node[name] for name in ("type", "const", "enum", "multipleOf") if name in node}
+    out: Schema = {key: node[key] for key in ("type", "const", "enum", "multipleOf") if key in node}
     for keyword in ("const", "enum"):
         _check_exact(node.get(keyword), keyword, path)
     for keyword in _COUNTS:

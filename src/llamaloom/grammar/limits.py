@@ -16,7 +16,12 @@ MAX_GROUP_DEPTH = 25
 """Levels of parentheses and repetitions in a GBNF rule."""
 MAX_MINIMUM = 100_000
 """The largest `minLength`, `minItems` or lower bound of a GBNF repetition."""
-COMPILE_SECONDS = 30.0
+MAX_OPTIONAL = 500
+"""Optional properties of one object, or repetitions in one GBNF sequence. The cost of a
+token grows with the square of their number."""
+MAX_COMPARISONS = 200_000
+"""Steps spent on comparing the branches of one schema."""
+COMPILE_SECONDS = 10.0
 
 
 def check_text(text: object, what: str, limit: int) -> str:

@@ -13,9 +13,9 @@ from llamaloom.errors import GrammarError
 from llamaloom.grammar import keywords
 from llamaloom.grammar.branches import check_exclusive, declared_names
 from llamaloom.grammar.document import Document, Schema, below, refuse
-from llamaloom.grammar.limits import MAX_REFERENCES
+from llamaloom.grammar.limits import MAX_OPTIONAL, MAX_REFERENCES
+from llamaloom.grammar.recursion import DEFINITION, first_endless
 
-_DEFINITION = "#/$defs/"
 _IMPLIED_TYPES = {
     "object": {"properties", "patternProperties", "additionalProperties", "required"},
     "array": {"items", "prefixItems", "minItems", "maxItems"},
@@ -115,7 +115,7 @@ class Rewriter:
                 refuse("$ref", path, f"a schema may refer to at most {MAX_REFERENCES:,} parts.")
             self._names[key] = f"d{len(self._names)}"
             self._waiting.append((self._names[key], target, *key))
-        return {"$ref": _DEFINITION + self._names[key]}
+        return {"$ref": DEFINITION + self._names[key]}
 
     def _own(self, node: Schema, path: str, narrow: bool, tag: str | None) -> Schema:
         out = keywords.simple_keywords(node, path)
@@ -163,8 +163,8 @@ class Rewriter:
             )
             for pattern, value in node.get("patternProperties", {}).items()
         }
-        required = [*node.get("required", ()), *([tag] if tag in properties else [])]
-        required = list(dict.fromkeys(required))
+        tags = [tag] if tag is not None and tag in properties else []
+        required: list[str] = list(dict.fromkeys([*node.get("required", ()), *tags]))
         others = self._node(
             node.get("additionalProperties", True), below(path, "additionalProperties"), narrow
         )
@@ -178,6 +178,13 @@ class Rewriter:
         elif narrow and "additionalProperties" not in node and _can_close(node, required):
             properties |= {name: True for name in required if name not in properties}
             others = False
+        if (optional := len(properties.keys() - set(required))) > MAX_OPTIONAL:
+            refuse(
+                "properties",
+                path,
+                f"{optional:,} are optional, and the limit is {MAX_OPTIONAL:,}. "
+                "Require some, or group them in objects.",
+            )
         if node.get("minProperties", 0) > len(required) + 1:
             refuse(
                 "minProperties", path, "a grammar cannot keep names apart. List them in required."
@@ -208,17 +215,9 @@ class Rewriter:
         return [], f"^(?s:.{{{found.get('minLength', 0)},{found.get('maxLength', '')}}})$"
 
     def _check_recursion(self, definitions: Schema) -> None:
-        finite: set[str] = set()
-        endless = list(reversed(definitions))
-        while endless:
-            for name in endless:
-                if _can_end(definitions[name], finite):
-                    finite.add(name)
-            rest = [name for name in endless if name not in finite]
-            if len(rest) == len(endless):
-                path = next(key[0] for key, name in self._names.items() if name == rest[0])
-                refuse("$ref", path, "every value must hold another. Make one step optional.")
-            endless = rest
+        if endless := first_endless(definitions):
+            path = next(key[0] for key, name in self._names.items() if name == endless)
+            refuse("$ref", path, "every value must hold another. Make one step optional.")
 
 
 def _can_close(node: Schema, required: list[str]) -> bool:
@@ -226,25 +225,3 @@ def _can_close(node: Schema, required: list[str]) -> bool:
     if "patternProperties" in node:
         return all(name in declared for name in required)
     return "properties" in node and node.get("minProperties", 0) <= len({*declared, *required})
-
-
-def _can_end(node: Any, finite: set[str]) -> bool:
-    """Whether a rewritten schema has a finite value, given the definitions known to have one."""
-    if isinstance(node, bool):
-        return True
-    if "$ref" in node:
-        return node["$ref"].removeprefix(_DEFINITION) in finite
-    if "anyOf" in node:
-        return any(_can_end(branch, finite) for branch in node["anyOf"] if branch is not False)
-    if not all(_can_end(part, finite) for part in node.get("allOf", ())):
-        return False
-    first, count = node.get("prefixItems", []), node.get("minItems", 0)
-    others = node.get("additionalProperties", True)
-    needs = {
-        "array": first[:count] + [node.get("items", True)] * (count > len(first)),
-        "object": [node.get("properties", {}).get(n, others) for n in node.get("required", ())],
-    }
-    return any(
-        all(_can_end(part, finite) for part in needs.get(kind, ()))
-        for kind in keywords.types_of(node)
-    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, Literal
 
 from llamaloom.errors import GrammarError
@@ -29,10 +30,9 @@ _TOO_DEEP = (
 
 def serialize(schema: Any) -> str:
     """The schema as JSON text, which is also its key in the cache."""
+    _check_size(schema)
     try:
         text = json.dumps(schema, ensure_ascii=False, allow_nan=False, default=_plain)
-    except RecursionError:
-        raise GrammarError(_TOO_DEEP) from None
     except (TypeError, ValueError) as error:
         raise GrammarError(f"The schema is not plain JSON data: {error}.") from None
     return check_text(text, "schema", MAX_SOURCE)
@@ -42,12 +42,7 @@ def embed(text: str, layout: Layout) -> str:
     """The Lark expression for the schema in `text`. Raises `GrammarError` if there is none."""
     from llamaloom.grammar.compiler import find_fault
 
-    try:
-        root = json.loads(text)
-    except RecursionError:
-        raise GrammarError(_TOO_DEEP) from None
-    _check_depth(root)
-    rewriter = Rewriter(Document(root))
+    rewriter = Rewriter(Document(json.loads(text)))
     schema = rewriter.run()
     options = dict(LAYOUTS[layout])
     if rewriter.mixes_names:
@@ -72,17 +67,28 @@ def _plain(value: object) -> dict[Any, Any]:
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
-def _check_depth(root: Any) -> None:
-    level = [root]
+def _check_size(root: Any) -> None:
+    """Dictionaries that share their parts, as YAML's anchors do, can stand for a vast text."""
+    level, size = [root], 0
     for _ in range(MAX_SCHEMA_DEPTH + 1):
-        containers = [value for value in level if isinstance(value, dict | list)]
-        if not containers:
+        inner: list[Any] = []
+        for value in level:
+            if isinstance(value, str):
+                size += len(value)
+            elif isinstance(value, list | tuple):
+                size += len(value)
+                inner += value
+            elif isinstance(value, Mapping):
+                size += len(value)
+                inner += [*value, *value.values()]
+            if size > MAX_SOURCE:
+                raise GrammarError(
+                    f"The schema is longer than the limit of {MAX_SOURCE:,} characters. "
+                    "Move its repeated parts to $defs and refer to them with $ref."
+                )
+        if not inner:
             return
-        level = [
-            item
-            for value in containers
-            for item in (value.values() if isinstance(value, dict) else value)
-        ]
+        level = inner
     raise GrammarError(_TOO_DEEP)
 
 
@@ -90,8 +96,10 @@ def _blame(parts: list[tuple[str, Schema]], fault: str) -> None:
     """llguidance names no place, so find the part and the keyword that fail in the same way."""
     from llamaloom.grammar.compiler import find_fault
 
+    find = cache(find_fault)
+
     def fault_of(schema: Schema) -> str | None:
-        return find_fault(f"start: {_expression(schema)}")
+        return find(f"start: {_expression(schema)}")
 
     failing = ((path, part, cause) for path, part in parts if (cause := fault_of(part)))
     for path, part, cause in failing:

@@ -29,7 +29,9 @@ class Tokenizer:
         for token in (*vocabulary.control_tokens.values(), *self.end_tokens):
             pieces[token] = b""
         encoder = _Encoder(vocabulary, pieces, self.end)
-        self.native = llguidance.LLTokenizer(llguidance.TokenizerWrapper(encoder))
+        # Each of these calls holds the GIL. Made apart, they let the engine take a step between.
+        plain = llguidance.LLTokenizer(llguidance.TokenizerWrapper(encoder), slices=[])
+        self.native = plain.with_slices(llguidance.LLTokenizer.general_slices())
 
 
 class _Encoder:
