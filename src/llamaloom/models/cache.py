@@ -19,6 +19,7 @@ from llamaloom.models.shards import shard_names
 from llamaloom.models.sources import choose_gguf, parse_hub, split_type, type_in_name
 
 _VERSION = 1
+_FIELDS = {"source": str, "gguf_files": list, "default_type": str, "stamp": str}
 
 
 @dataclass(frozen=True)
@@ -71,12 +72,14 @@ class Entry:
             record = json.loads((self.folder / "entry.json").read_bytes())
         except (OSError, ValueError):
             return {}
-        return record if isinstance(record, dict) and record.get("version") == _VERSION else {}
+        if not isinstance(record, dict) or record.get("version") != _VERSION:
+            return {}
+        return {key: value for key, value in record.items() if type(value) is _FIELDS.get(key)}
 
     def update(self, **values: Any) -> None:
         """Change entry.json. The caller holds the lock."""
         with written_atomically(self.folder / "entry.json") as temporary:
-            temporary.write_text(json.dumps({**self.record(), "version": _VERSION, **values}))
+            temporary.write_text(json.dumps({"version": _VERSION, **self.record(), **values}))
 
     def find(self, file: str | None, kind: str | None) -> Path | None:
         """The first shard of the model that is asked for, if all of it is here."""
@@ -92,6 +95,8 @@ class Entry:
     def models(self) -> list[CachedModel]:
         """What the entry holds."""
         source = self.record().get("source")
+        if source is None and self.folder.parent.parent == cache_root() / "hub":
+            source = f"{self.folder.parent.name}/{self.folder.name}"
         if source is None:
             return []
         models = [

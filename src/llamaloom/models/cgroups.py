@@ -43,7 +43,7 @@ def _groups(controller: str, root: Path) -> Iterator[Path]:
     """The folders of this process's group and its ancestors, whose limits all apply."""
     mounts = root / "sys/fs/cgroup"
     for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controllers, name = line.split(":", 2)
+        controllers, _, name = line.partition(":")[2].partition(":")
         if not controllers:
             bases = [mounts]
         elif controller in controllers.split(","):

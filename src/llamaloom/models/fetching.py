@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
 import os
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from llamaloom.errors import ModelError
 from llamaloom.models.cache import Entry
-from llamaloom.models.files import stamp
+from llamaloom.models.files import cache_root, stamp
 from llamaloom.models.header import read_header
 from llamaloom.models.importer.checkpoint import Checkpoint, describing_files
 from llamaloom.models.importer.types import Quantize, check_import_type
@@ -19,15 +20,29 @@ from llamaloom.models.progress import OnProgress
 from llamaloom.models.shards import shard_names
 from llamaloom.models.sources import HubSource, LocalSource, choose_gguf, no_model_error
 
+_DISK_REMEDIES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Make room"),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Check the permissions"),
+    errno.ENAMETOOLONG: "Check the name",
+}
+
 
 def fetch(source: LocalSource | HubSource, *, quantize: Quantize, on_progress: OnProgress) -> Path:
     """The first shard of the source's GGUF."""
-    if isinstance(source, HubSource):
-        return _from_hub(source, quantize, on_progress)
-    if source.path.is_dir():
-        return _from_folder(source, quantize, on_progress)
+    try:
+        if isinstance(source, HubSource):
+            return _from_hub(source, quantize, on_progress)
+        if source.path.is_dir():
+            return _from_folder(source, quantize, on_progress)
+    except OSError as error:
+        if error.errno not in _DISK_REMEDIES:
+            raise
+        raise ModelError(
+            f"The model could not be brought into the cache at {cache_root()}: {error}. "
+            f"{_DISK_REMEDIES[error.errno]}, or set LLAMALOOM_CACHE to another folder."
+        ) from error
     first = source.path.with_name(shard_names(source.path.name)[0])
-    return first if first.exists() else source.path
+    return first if os.path.exists(first) else source.path
 
 
 def _from_hub(source: HubSource, quantize: Quantize, on_progress: OnProgress) -> Path:

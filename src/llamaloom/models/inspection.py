@@ -143,13 +143,15 @@ def _shard_paths(given: Path, header: Header) -> tuple[Path, ...]:
 
 
 def _check_shards(paths: tuple[Path, ...], headers: list[Header], tensor_count: int) -> None:
+    remedy = "Download all the shards again from one source."
     for number, (path, header) in enumerate(zip(paths, headers, strict=True)):
-        found = [header.metadata.get(f"split.{key}") for key in ("no", "count", "tensors.count")]
-        if found != [number, len(paths), tensor_count]:
-            raise ModelError(
-                f"{path} does not fit as shard {number + 1} of {len(paths)} in a model of "
-                f"{tensor_count} tensors. Download all the shards again from one source."
-            )
+        if [header.metadata.get(f"split.{key}") for key in ("no", "count")] != [number, len(paths)]:
+            raise ModelError(f"{path} does not fit as shard {number + 1} of {len(paths)}. {remedy}")
+    declared = headers[0].metadata.get("split.tensors.count")
+    if declared != tensor_count:
+        raise ModelError(
+            f"The shards of {paths[0]} hold {tensor_count} tensors, not {declared!r}. {remedy}"
+        )
 
 
 def _check_unchanged(info: GGUFInfo) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import platform
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -18,21 +19,31 @@ CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq
 _FLOAT = 4
 _EXPERTS = re.compile(r"\.ffn_[a-z_]+_(ch)?exps")
 _INPUTS = ("token_embd.", "position_embd.", "token_types.", "per_layer_token_embd.")
+_REARRANGED = {"q4_0", "q4_k", "iq4_nl", "mxfp4"}
+if platform.machine().lower() in ("arm64", "aarch64"):
+    _REARRANGED |= {"q5_k", "q6_k", "q8_0"}
 # The engine's own tables, fitted to measurements of resident memory.
-_BYTES_PER_TOKEN = 180
-_BYTES_PER_MERGE = 130
+_BYTES_PER_MODEL = 2 << 20
+_BYTES_PER_TOKEN = 160
+_BYTES_PER_MERGE = 110
+_BYTES_PER_CONTEXT = 1 << 19
 _BYTES_PER_CELL = 100
 _BYTES_PER_TENSOR = 12_000
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """Bytes for the weights and vocabulary, and for one context when its pool is full."""
+    """Bytes for the weights and vocabulary, and for one context when its pool is full.
+
+    The CPU computes on a rearranged copy of some quantized weights. With `mmap` the originals stay
+    resident too, until the system wants the room: that is `file_cache`, which `ram` leaves out.
+    """
 
     model_ram: int
     model_vram: int
     context_ram: int
     context_vram: int
+    file_cache: int = 0
 
     @property
     def ram(self) -> int:
@@ -96,13 +107,20 @@ def estimate(
         return sum(map(cache, part)) + max(steps)
 
     offloads = gpu_layers != 0
-    tables = sum(pools) * _BYTES_PER_CELL + len(info.tensors) * _BYTES_PER_TENSOR
+    tables = (
+        _BYTES_PER_CONTEXT + sum(pools) * _BYTES_PER_CELL + len(info.tensors) * _BYTES_PER_TENSOR
+    )
     model_ram, model_vram = _weights(info, layers[:first_on_gpu], offloads, cpu_experts)
+    matrices = [tensor for layer in layers[:first_on_gpu] for tensor in layer.tensors]
+    matrices += [
+        tensor for tensor in info.tensors if tensor.name == "output.weight" and not offloads
+    ]
     return MemoryEstimate(
         model_ram + _vocabulary(info),
         model_vram,
         side(layers[:first_on_gpu], has_output=not offloads) + masks + logits + tables,
         side(layers[first_on_gpu:], has_output=True) + masks if offloads else 0,
+        sum(tensor.bytes for tensor in matrices if tensor.type in _REARRANGED),
     )
 
 
@@ -133,7 +151,7 @@ def _generates(info: GGUFInfo) -> bool:
 
 def _vocabulary(info: GGUFInfo) -> int:
     merges = info.array_lengths.get("tokenizer.ggml.merges", 0)
-    return info.vocab_size * _BYTES_PER_TOKEN + merges * _BYTES_PER_MERGE
+    return _BYTES_PER_MODEL + info.vocab_size * _BYTES_PER_TOKEN + merges * _BYTES_PER_MERGE
 
 
 def _weights(

@@ -7,12 +7,19 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
 from llamaloom.errors import InputError, ModelError
 from llamaloom.models.shards import model_stem, shard_names
 
 _PART = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"
 _HUB = re.compile(rf"({_PART}/{_PART})(?:/(.+\.(?i:gguf))|:([\w.-]+))?", re.ASCII)
+_ADDRESS = re.compile(
+    rf"(?:https?://)?(?:huggingface|hf)\.co/({_PART}/{_PART})"
+    r"(?:(:[\w.-]+)|/(?:blob|resolve)/main(/[^?]+\.gguf)(?:\?.*)?|/tree/main/?|/)?"
+)
+# Surrogates from U+DC80 to U+DCFF stand for the bytes of a file name that is not UTF-8.
+_NEVER_IN_A_PATH = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
 _TAGGED = re.compile(r"(.+):([\w.-]+)", re.ASCII | re.DOTALL)
 _TYPE = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q[0-9](?:_[A-Z0-9]{1,3})+|(?:BF|FP?)(?:16|32)|MXFP4)(?![A-Z0-9])"
@@ -40,7 +47,7 @@ class HubSource:
 def parse_source(source: str | os.PathLike[str]) -> LocalSource | HubSource:
     """Read a model's name. What exists on disk wins over the hub, unless `hf:` is in front."""
     text = os.fspath(source) if isinstance(source, os.PathLike) else source
-    if not isinstance(text, str) or not text.strip() or "\0" in text:
+    if not isinstance(text, str) or not text.strip() or _NEVER_IN_A_PATH.search(text):
         raise InputError(f"A model source is a path or org/repo, not {source!r}.")
     if isinstance(source, str) and text.startswith("hf:"):
         hub = parse_hub(text)
@@ -56,6 +63,9 @@ def parse_source(source: str | os.PathLike[str]) -> LocalSource | HubSource:
     folder, kind = split_type(path)
     if os.path.isdir(folder):
         return LocalSource(Path(folder).absolute(), kind)
+    if address := _ADDRESS.fullmatch(text):
+        name = address[1] + unquote(address[2] or address[3] or "")
+        raise InputError(f"{text!r} is a web address. Write {name} instead.")
     hub = parse_hub(text) if isinstance(source, str) else None
     if hub and not hub.repo.lower().endswith(".gguf") and not os.path.isdir(hub.repo):
         return hub
