@@ -1,0 +1,120 @@
+"""Turns texts, and pairs of them, into the tokens that an encoder was trained to read."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from llamaloom.errors import ContextOverflowError, InputError, ModelError
+from llamaloom.native.encoder import Piece
+from llamaloom.native.vocabulary import NativeVocabulary
+
+_FIELD = re.compile(r"\{(query|document)\}")
+
+
+class Framer:
+    """Adds the model's own tokens around a text. None of them ever comes from the text."""
+
+    def __init__(self, vocabulary: NativeVocabulary, limit: int, template: str | None) -> None:
+        self._vocabulary = vocabulary
+        self._limit = limit
+        # WordPiece always has both ends, whatever the file's flags say.
+        wordpiece = vocabulary.kind == "wpm"
+        self._opening = _some(vocabulary.bos, wordpiece or vocabulary.adds_bos)
+        self._closing = (
+            _some(vocabulary.sep, True) if wordpiece else _some(vocabulary.eos, vocabulary.adds_eos)
+        )
+        self.doubles_separator = not wordpiece and vocabulary.adds_sep
+        self._between = self._closing + _some(vocabulary.sep, self.doubles_separator)
+        self._template = None if template is None else _split_template(template, vocabulary)
+
+    def single(self, given: Any, prefix: str, *, truncate: bool, name: str) -> list[int]:
+        """The tokens for a text. Token ids get no prefix and no frame."""
+        if isinstance(given, str):
+            body = self._vocabulary.tokenize(prefix + given)
+            tokens = self._opening + body + self._closing
+            # Some decoders frame nothing, and the engine cannot read an input of no tokens.
+            tokens = tokens or _some(self._vocabulary.eos, True) or [0]
+        elif isinstance(given, Iterable) and not isinstance(given, bytes | dict | set):
+            tokens = self._vocabulary.checked(given)
+            if not tokens:
+                raise InputError(f"{name} has no token ids. Give it at least one.")
+        else:
+            raise InputError(f"{name} must be text or a list of token ids, not {given!r:.80}.")
+        if len(tokens) <= self._limit:
+            return tokens
+        if not truncate:
+            raise self._overflow(name, len(tokens))
+        closing = self._closing if tokens[-1:] == self._closing else []
+        return tokens[: self._limit - len(closing)] + closing
+
+    def pair(self, query: str, document: str, *, truncate: bool, name: str) -> Piece:
+        """The tokens for a query with a document. Truncation cuts the longer of the two first."""
+        if self._template is not None:
+            return Piece(self._templated(query, document, truncate, name))
+        first, second = self._vocabulary.tokenize(query), self._vocabulary.tokenize(document)
+        frame = len(self._opening + self._between + self._closing)
+        if (length := frame + len(first) + len(second)) > self._limit:
+            if not truncate or frame + 2 > self._limit:
+                raise self._overflow(name, length)
+            first, second = _cut(first, second, length - self._limit)
+        head = self._opening + first + self._between
+        return Piece(head + second + self._closing or [0], second=len(head))
+
+    def _templated(self, query: str, document: str, truncate: bool, name: str) -> list[int]:
+        tokens = self._render(query, document)
+        if len(tokens) <= self._limit:
+            return tokens
+        if not truncate:
+            raise self._overflow(name, len(tokens))
+        first, second = self._vocabulary.tokenize(query), self._vocabulary.tokenize(document)
+        # Tokens merge across the template's joints, so the cut text is measured again.
+        while len(tokens) > self._limit:
+            first, second = _cut(first, second, len(tokens) - self._limit)
+            if not first and not second:
+                raise ContextOverflowError(
+                    f"The model's rerank template leaves no room for text in {self._limit:,} "
+                    "tokens. Raise max_length."
+                )
+            texts = (self._vocabulary.detokenize(ids) for ids in (first, second))
+            tokens = self._render(*(text.decode(errors="ignore") for text in texts))
+        return tokens
+
+    def _render(self, query: str, document: str) -> list[int]:
+        fields = {"query": query, "document": document}
+        tokens: list[int] = []
+        for part in self._template or ():
+            if isinstance(part, int):
+                tokens.append(part)
+            else:
+                tokens += self._vocabulary.tokenize(_FIELD.sub(lambda m: fields[m[1]], part))
+        return tokens if tokens[:1] == self._opening else self._opening + tokens
+
+    def _overflow(self, name: str, length: int) -> ContextOverflowError:
+        return ContextOverflowError(
+            f"{name} has {length:,} tokens but the limit is {self._limit:,}. "
+            "Split it, or pass truncate=True."
+        )
+
+
+def _some(token: int | None, wanted: bool) -> list[int]:
+    return [token] if wanted and token is not None else []
+
+
+def _cut(first: list[int], second: list[int], excess: int) -> tuple[list[int], list[int]]:
+    room = max(0, len(first) + len(second) - excess)
+    kept = min(len(first), max(room - len(second), room // 2))
+    return first[:kept], second[: room - kept]
+
+
+def _split_template(template: str, vocabulary: NativeVocabulary) -> list[str | int]:
+    """The template's control tokens, and the text between them."""
+    if set(_FIELD.findall(template)) != {"query", "document"}:
+        raise ModelError(
+            "The model's rerank template lacks {query} or {document}. Convert the model again."
+        )
+    controls = vocabulary.control_tokens
+    used = sorted((text for text in controls if text and text in template), key=len, reverse=True)
+    parts = re.split(f"({'|'.join(map(re.escape, used)) or '(?!)'})", template)
+    return [controls[part] if place % 2 else part for place, part in enumerate(parts) if part]
