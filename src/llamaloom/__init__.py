@@ -1,1 +1,102 @@
 """Run language models in-process on llama.cpp."""
+
+from llamaloom.api.adapters import Adapter
+from llamaloom.api.context import AsyncContext, Context
+from llamaloom.api.llm import LLM, AsyncLLM
+from llamaloom.api.mapping import Request
+from llamaloom.api.model import AsyncModel, Model, ModelInfo, SpecialTokens
+from llamaloom.api.predictions import Output, Prediction
+from llamaloom.api.results import Result, Usage
+from llamaloom.api.scoring import Score
+from llamaloom.api.sequence import AsyncSequence, Sequence
+from llamaloom.api.streams import AsyncStream, Stream
+from llamaloom.api.token_streams import AsyncTokenStream, Token, TokenStream
+from llamaloom.core.checkpoints import Checkpoints
+from llamaloom.core.events import (
+    Event,
+    ReasoningEvent,
+    ShiftEvent,
+    TextEvent,
+    TokenLogprob,
+    ToolCall,
+    ToolCallEvent,
+)
+from llamaloom.core.penalties import Dry
+from llamaloom.core.sampling import Xtc
+from llamaloom.core.scheduler import Demand
+from llamaloom.core.shift import Shift
+from llamaloom.core.stats import DraftStats, Meter, Stats, Timings
+from llamaloom.engine.drafters import Predictor
+from llamaloom.engine.threads import set_thread_limit
+from llamaloom.errors import (
+    ClosedError,
+    ContextOverflowError,
+    Error,
+    GrammarError,
+    IncompleteError,
+    InputError,
+    InsufficientMemoryError,
+    ModelError,
+    OverloadedError,
+    RequestTimeoutError,
+    StateError,
+)
+from llamaloom.grammar import Grammar, GrammarState
+from llamaloom.models.progress import Progress
+
+__all__ = [
+    "LLM",
+    "Adapter",
+    "AsyncContext",
+    "AsyncLLM",
+    "AsyncModel",
+    "AsyncSequence",
+    "AsyncStream",
+    "AsyncTokenStream",
+    "Checkpoints",
+    "ClosedError",
+    "Context",
+    "ContextOverflowError",
+    "Demand",
+    "DraftStats",
+    "Dry",
+    "Error",
+    "Event",
+    "Grammar",
+    "GrammarError",
+    "GrammarState",
+    "IncompleteError",
+    "InputError",
+    "InsufficientMemoryError",
+    "Meter",
+    "Model",
+    "ModelError",
+    "ModelInfo",
+    "Output",
+    "OverloadedError",
+    "Prediction",
+    "Predictor",
+    "Progress",
+    "ReasoningEvent",
+    "Request",
+    "RequestTimeoutError",
+    "Result",
+    "Score",
+    "Sequence",
+    "Shift",
+    "ShiftEvent",
+    "SpecialTokens",
+    "StateError",
+    "Stats",
+    "Stream",
+    "TextEvent",
+    "Timings",
+    "Token",
+    "TokenLogprob",
+    "TokenStream",
+    "ToolCall",
+    "ToolCallEvent",
+    "Usage",
+    "Xtc",
+    "set_thread_limit",
+]

@@ -6,7 +6,14 @@ from typing import Any
 
 
 class Error(Exception):
-    """The base of everything that llamaloom raises."""
+    """The base of everything that llamaloom raises.
+
+    `result` holds what had been generated, where a generation ran but its output cannot stand.
+    """
+
+    def __init__(self, message: str = "", result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 class ModelError(Error):
@@ -47,7 +54,3 @@ class ClosedError(Error):
 
 class IncompleteError(Error):
     """Structured output was cut off. `result` holds what was generated."""
-
-    def __init__(self, message: str, result: Any = None) -> None:
-        super().__init__(message)
-        self.result = result

@@ -37,7 +37,7 @@ def _load() -> Any:
     _callbacks.append(callback)
     api.llama_log_set(callback, None)
     # Native destructors may log after the interpreter has gone.
-    atexit.register(api.llama_log_set, ctypes.cast(None, api.llama_log_callback), None)
+    atexit.register(api.llama_log_set, ctypes.cast(0, api.llama_log_callback), None)
     api.llama_backend_init()
     return api
 

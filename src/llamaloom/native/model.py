@@ -50,7 +50,7 @@ class NativeModel:
         split = _tensor_split(tensor_split or (), api.llama_max_devices())
         overrides = _experts_on_cpu(api) if cpu_experts else None
         params.tensor_split = split
-        params.tensor_buft_overrides = ctypes.cast(overrides, ctypes.c_void_p)
+        params.tensor_buft_overrides = ctypes.cast(overrides or 0, ctypes.c_void_p)
         pointer = _load(api, path, params, on_progress)
 
         def free(model: int, _arrays: object = (split, overrides)) -> None:

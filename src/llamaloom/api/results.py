@@ -1,0 +1,137 @@
+"""What a generation returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+from llamaloom.core.events import TokenLogprob, ToolCall
+from llamaloom.core.stats import DraftStats
+from llamaloom.engine.generation import Outcome, Plan
+from llamaloom.errors import ContextOverflowError, GrammarError, IncompleteError
+from llamaloom.grammar import Grammar
+from llamaloom.grammar.request import from_keywords
+
+if TYPE_CHECKING:
+    from llamaloom.api.runtime import Runtime
+    from llamaloom.chat.parser import ReplyParser
+
+GRAMMAR_KEYWORDS = ("schema", "regex", "grammar", "choices")
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A request's tokens. `cached_tokens` are those of the prompt that were not computed again.
+
+    `shifted_tokens` were dropped because the context was full.
+    """
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    shifted_tokens: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """A finished generation.
+
+    `tokens` has no end token. `value` is the validated object, where a schema or grammar was given.
+    `stop` is the stop string that ended it, if one did. Both times start when it was queued.
+    `index` and `error` are set by `map` alone.
+    """
+
+    text: str = ""
+    finish_reason: Literal["stop", "length", "tool_calls", "error"] = "stop"
+    value: Any = None
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    usage: Usage = field(default_factory=Usage)
+    seed: int | None = None
+    tokens: list[int] = field(default_factory=list, repr=False)
+    logprobs: list[TokenLogprob] | None = field(default=None, repr=False)
+    stop: str | None = field(default=None, repr=False)
+    drafts: DraftStats = field(default_factory=DraftStats, repr=False)
+    first_token_seconds: float = field(default=0.0, repr=False, compare=False)
+    seconds: float = field(default=0.0, repr=False, compare=False)
+    index: int | None = None
+    error: Exception | None = None
+
+
+def read_grammar(options: Mapping[str, Any]) -> Grammar | None:
+    """The grammar that a call's keywords describe. It may compile one."""
+    return from_keywords(**{name: options.get(name) for name in GRAMMAR_KEYWORDS})
+
+
+def result_of(
+    outcome: Outcome,
+    plan: Plan,
+    grammar: Grammar | None,
+    runtime: Runtime,
+    *,
+    parser: ReplyParser | None = None,
+    full_is_error: bool,
+) -> Result:
+    """The result, or the error that carries it. A `parser` must have been fed all the text."""
+    calls = parser.tool_calls if parser else ()
+    stopped = outcome.reason == "stop"
+    result = Result(
+        text=parser.text if parser else outcome.text,
+        finish_reason=("tool_calls" if calls else "stop") if stopped else "length",
+        reasoning=parser.reasoning if parser else "",
+        tool_calls=calls,
+        usage=Usage(
+            outcome.prompt_tokens,
+            outcome.cached_tokens,
+            len(outcome.tokens),
+            outcome.dropped_tokens,
+        ),
+        seed=plan.sampling.seed,
+        tokens=outcome.tokens,
+        logprobs=None if plan.logprobs is None else outcome.logprobs,
+        stop=outcome.stop,
+        drafts=outcome.drafts,
+        first_token_seconds=outcome.first_token_seconds,
+        seconds=outcome.seconds,
+    )
+    count = len(outcome.tokens)
+    if outcome.reason == "full" and full_is_error:
+        raise ContextOverflowError(
+            f"The context holds {runtime.context_size:,} tokens, and is full after a prompt of "
+            f"{runtime.context_size - count:,} and {count:,} generated. "
+            'Raise context_size or pass overflow="shift".',
+            result,
+        )
+    if parser and parser.incomplete:
+        raise _incomplete("A tool call", outcome, result)
+    if grammar is None or calls:
+        return result
+    if not stopped or (outcome.stop and not _is_whole(grammar, result.text, runtime)):
+        raise _incomplete("The structured output", outcome, result)
+    try:
+        return replace(result, value=grammar.value(result.text))
+    except GrammarError as error:
+        error.result = result
+        raise
+
+
+def _is_whole(grammar: Grammar, text: str, runtime: Runtime) -> bool:
+    state = grammar.start(runtime.vocabulary)
+    try:
+        for token in runtime.vocabulary.tokenize(text):
+            state.advance(token)
+    except GrammarError:
+        return False
+    return state.complete
+
+
+def _incomplete(what: str, outcome: Outcome, result: Result) -> IncompleteError:
+    cause = {
+        "stop": f"the stop string {outcome.stop!r}. Leave that one out",
+        "length": "max_tokens. Raise max_tokens",
+        "full": "the end of the context. Raise context_size",
+    }[outcome.reason]
+    return IncompleteError(
+        f"{what} was cut off after {len(outcome.tokens):,} tokens by {cause}.", result
+    )

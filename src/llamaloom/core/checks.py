@@ -1,0 +1,49 @@
+"""Checks of users' numbers, each returning the value in its plain type."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+from llamaloom.errors import InputError
+
+_T = TypeVar("_T")
+
+
+def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
+    """A whole number from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise InputError(f"{name} must be an integer{_range(low, high)}, not {value!r:.80}.")
+    return int(value)
+
+
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    """A finite number from `low` to `high`."""
+    real = bool(isinstance(value, Real) and not isinstance(value, bool))
+    if not (real and abs(value) < 1e30 and low <= value <= high):
+        raise InputError(f"{name} must be a finite number{_range(low, high)}, not {value!r:.80}.")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[_T]) -> _T:
+    """One of `choices`."""
+    for choice in choices:
+        if type(value) is type(choice) and value == choice:
+            return choice
+    listed = ", ".join(map(repr, choices))
+    raise InputError(f"{name} must be one of {listed}, not {value!r:.80}.")
+
+
+def function(name: str, value: _T) -> _T:
+    """Something callable, or None."""
+    if value is not None and not callable(value):
+        raise InputError(f"{name} must be a function, not {value!r:.80}.")
+    return value
+
+
+def _range(low: float, high: float) -> str:
+    if math.isinf(high):
+        return "" if math.isinf(low) else f" of at least {low:,}"
+    return f" from {low:,} to {high:,}"

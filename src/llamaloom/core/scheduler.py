@@ -1,0 +1,84 @@
+"""Shares one batch's rows among the requests that have tokens to compute."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from llamaloom.errors import InputError
+
+# Prompt rows in a step that a stream is waiting on. Fewer would slow the prompt down.
+STREAMING_CHUNK = 64
+
+
+@dataclass(frozen=True)
+class Demand:
+    """A request's wish to compute `tokens` tokens. Ids rise in order of arrival."""
+
+    id: int
+    tokens: int
+    priority: int = 0
+    generating: bool = False
+    streaming: bool = False
+
+
+Policy = Callable[[Sequence[Demand], int], Mapping[int, int]]
+
+
+def fair(demands: Sequence[Demand], budget: int) -> dict[int, int]:
+    """Generating requests first; then prompts, by priority and in equal shares within one."""
+    generating = [demand for demand in demands if demand.generating]
+    prompts = [demand for demand in demands if not demand.generating]
+    plan: dict[int, int] = {}
+    reserved = min(len(prompts), max(0, budget - len(generating)))
+    budget -= _share(sorted(generating, key=_rank), budget - reserved, plan)
+    if any(demand.streaming for demand in generating):
+        budget = min(budget, max(STREAMING_CHUNK, len(prompts)))
+    for _, group in groupby(sorted(prompts, key=_rank), lambda demand: demand.priority):
+        level = list(group)
+        # Every prompt of lower priority keeps one row, so none starves.
+        reserved = max(0, reserved - len(level))
+        budget -= _share(level, budget - reserved, plan)
+    return plan
+
+
+def fifo(demands: Sequence[Demand], budget: int) -> dict[int, int]:
+    """Each request takes all that it needs, by priority and then in order of arrival."""
+    plan = {}
+    for demand in sorted(demands, key=_rank):
+        if count := min(demand.tokens, budget):
+            plan[demand.id] = count
+            budget -= count
+    return plan
+
+
+def checked_plan(plan: object, demands: Sequence[Demand], budget: int) -> dict[int, int]:
+    """Check what a user's policy returned."""
+    if not isinstance(plan, Mapping):
+        raise InputError(f"A batching policy must return {{id: tokens}}, not {plan!r:.80}.")
+    wanted = {demand.id: demand.tokens for demand in demands}
+    for key, count in plan.items():
+        if key not in wanted:
+            raise InputError(f"The batching policy planned request {key!r}, which is not waiting.")
+        if not isinstance(count, int) or not 0 <= count <= wanted[key]:
+            raise InputError(
+                f"The batching policy planned {count!r} tokens for a request of {wanted[key]}."
+            )
+    if not 0 < (total := sum(plan.values())) <= budget:
+        raise InputError(f"The batching policy planned {total} tokens; a batch has 1 to {budget}.")
+    return {key: count for key, count in plan.items() if count}
+
+
+def _rank(demand: Demand) -> tuple[int, int]:
+    return -demand.priority, demand.id
+
+
+def _share(demands: Sequence[Demand], budget: int, plan: dict[int, int]) -> int:
+    """Split `budget` evenly, passing on what small demands leave. Returns the rows given."""
+    served = sorted(demands[: max(0, budget)], key=lambda demand: demand.tokens)
+    given = 0
+    for index, demand in enumerate(served):
+        plan[demand.id] = min(demand.tokens, (budget - given) // (len(served) - index))
+        given += plan[demand.id]
+    return given

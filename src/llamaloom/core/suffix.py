@@ -1,0 +1,125 @@
+"""Predicts that the text goes on as it did after the longest earlier copy of its end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_SEPARATOR = -1
+_HISTORY_TOKENS = 16_384
+
+
+class Match(NamedTuple):
+    """The last `length` tokens also end just before `source[end]`."""
+
+    length: int
+    source: list[int]
+    end: int
+    from_history: bool
+
+    def continuation(self, limit: int) -> list[int]:
+        """What followed that copy."""
+        tokens = self.source[self.end : self.end + limit]
+        if self.from_history:
+            return tokens[: tokens.index(_SEPARATOR)] if _SEPARATOR in tokens else tokens
+        # A copy that runs into the end of the text is a loop, and goes round again.
+        return (tokens * -(-limit // len(tokens)))[:limit] if tokens else []
+
+
+class Automaton:
+    """A suffix automaton: appending and matching take constant time a token, amortised."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self._next: list[dict[int, int]] = [{}]
+        self._link = [-1]
+        self._length = [0]
+        self._end = [0]
+        self._last = 0
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        """Append `tokens`."""
+        edges, link, length, end = self._next, self._link, self._length, self._end
+        for token in tokens:
+            self.tokens.append(token)
+            state, new = self._last, len(edges)
+            edges.append({})
+            link.append(0)
+            length.append(len(self.tokens))
+            end.append(len(self.tokens))
+            while state >= 0 and token not in edges[state]:
+                edges[state][token] = new
+                state = link[state]
+            if state >= 0:
+                link[new] = self._split(state, token)
+            self._last = new
+
+    def repeat(self) -> tuple[int, int]:
+        """The length of the longest suffix that also occurs earlier, and where that copy ends."""
+        state = max(0, self._link[self._last])
+        return self._length[state], self._end[state]
+
+    def follow(self, state: int, length: int, token: int) -> tuple[int, int, int]:
+        """Extend another text's longest match by `token`: the new state, length and end."""
+        # States are split as this text grows, which can leave an old match in a parent.
+        while state and length <= self._length[self._link[state]]:
+            state = self._link[state]
+        while state and token not in self._next[state]:
+            state = self._link[state]
+            length = self._length[state]
+        state = self._next[state].get(token, 0)
+        return state, length + 1 if state else 0, self._end[state]
+
+    def _split(self, state: int, token: int) -> int:
+        edges, link, length = self._next, self._link, self._length
+        target = edges[state][token]
+        if length[target] == length[state] + 1:
+            return target
+        clone = len(edges)
+        edges.append(edges[target].copy())
+        link.append(link[target])
+        length.append(length[state] + 1)
+        self._end.append(self._end[target])
+        while state >= 0 and edges[state].get(token) == target:
+            edges[state][token] = clone
+            state = link[state]
+        link[target] = clone
+        return clone
+
+
+class History:
+    """Recent outputs, in two generations: the older goes when the newer is full."""
+
+    def __init__(self, capacity: int = _HISTORY_TOKENS) -> None:
+        self.generations = [Automaton()]
+        self._capacity = capacity // 2
+
+    def add(self, output: list[int]) -> None:
+        """Remember a finished output."""
+        output = output[: self._capacity - 1]
+        if len(self.generations[0].tokens) + len(output) >= self._capacity:
+            self.generations = [Automaton(), self.generations[0]]
+        self.generations[0].extend([*output, _SEPARATOR])
+
+
+class SuffixMatcher:
+    """Follows one growing text."""
+
+    def __init__(self, history: History) -> None:
+        self._own = Automaton()
+        self._cursors = [(past, (0, 0, 0)) for past in history.generations]
+
+    def extend(self, tokens: list[int], *, output: bool = True) -> None:
+        """Append to the text. Only output is looked for in the history."""
+        self._own.extend(tokens)
+        for token in tokens if output else ():
+            self._cursors = [(past, past.follow(*at[:2], token)) for past, at in self._cursors]
+
+    def match(self) -> Match:
+        """The longest match; on a tie, the one in this text."""
+        length, end = self._own.repeat()
+        best = Match(length, self._own.tokens, end, False)
+        for past, (_, length, end) in self._cursors:
+            if length > best.length and past.tokens[end] != _SEPARATOR:
+                best = Match(length, past.tokens, end, True)
+        return best

@@ -1,0 +1,138 @@
+"""Decides how many draft tokens pay for themselves, from what was seen and measured."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Callable, Hashable, Sequence
+
+_EXACT_ROWS = 16
+# Until it is measured, a further row is taken to cost this share of the mean row.
+_HOPEFUL_SLOPE = 0.3
+_MEMORY = 0.97
+_PRIOR_WEIGHT = 4.0
+_MARGIN = 1.03
+_PROBE_EVERY = 48
+_PROBE_DISCOUNT = 0.9
+
+
+class HitRates:
+    """How often predictions of each kind came true lately."""
+
+    def __init__(self) -> None:
+        self._counts: dict[Hashable, tuple[float, float]] = {}
+
+    def observe(self, kind: Hashable, hit: bool) -> None:
+        """Count one prediction."""
+        hits, total = self._counts.get(kind, (0.0, 0.0))
+        self._counts[kind] = (hits * _MEMORY + hit, total * _MEMORY + 1)
+
+    def rate(self, kind: Hashable, prior: float) -> float:
+        """The chance that the next one does."""
+        hits, total = self._counts.get(kind, (0.0, 0.0))
+        return (hits + prior * _PRIOR_WEIGHT) / (total + _PRIOR_WEIGHT)
+
+
+class StepCosts:
+    """The time that a step takes, by its rows.
+
+    The curve is not smooth (4 rows can beat 3), so small sizes are measured one by one. Its
+    level drifts with the context's length and the machine's load, and is tracked apart.
+    """
+
+    def __init__(self) -> None:
+        self._level = 1.0
+        self._sizes: list[int] = []
+        self._shape: dict[int, float] = {}
+        self._seen: dict[int, int] = {}
+        self._previous = 0
+
+    def observe(self, rows: int, seconds: float) -> None:
+        """Count one step."""
+        size = _bucket(rows)
+        cost = max(seconds, 1e-9) * size / rows / self._level
+        seen = self._seen[size] = self._seen.get(size, 0) + 1
+        if seen == 1:
+            bisect.insort(self._sizes, size)
+            self._shape[size] = cost
+        elif seen == 2:
+            # Noise only ever adds time, and the first step of a size also builds its graph.
+            self._shape[size] = min(cost, self._shape[size])
+        else:
+            ratio = min(1.5, max(0.5, cost / self._shape[size]))
+            if size == self._previous:
+                self._level *= ratio**0.25
+            else:
+                self._shape[size] *= ratio ** max(0.2, 1 / seen)
+        self._previous = size
+
+    def seconds(self, rows: int) -> float:
+        """The expected time. It errs low for sizes not yet seen, so that they get tried."""
+        size = _bucket(rows)
+        if size in self._shape:
+            doubt = _PROBE_DISCOUNT if self._seen[size] == 1 else 1.0
+            return doubt * self._level * self._shape[size] * rows / size
+        if not self._sizes:
+            return 1.0 + _HOPEFUL_SLOPE * (rows - 1)
+        index = bisect.bisect(self._sizes, rows)
+        low = self._sizes[max(0, index - 1)]
+        if index == 0:
+            return self._level * self._shape[low] * (rows + 2) / (low + 2)
+        if index == len(self._sizes):
+            slope = self._shape[low] / low * (1 - (1 - _HOPEFUL_SLOPE) / math.sqrt(low))
+        else:
+            high = self._sizes[index]
+            slope = (self._shape[high] - self._shape[low]) / (high - low)
+        return self._level * (self._shape[low] + slope * (rows - low))
+
+
+class Throttle:
+    """Picks the drafts that give the most tokens a second, which may be none."""
+
+    def __init__(self) -> None:
+        self.costs = StepCosts()
+        self._declined = 0
+
+    def lengths(
+        self,
+        chances: Sequence[Sequence[float]],
+        *,
+        requests: int,
+        rows: int,
+        room: int,
+        extra: Callable[[Sequence[int]], float] | None = None,
+    ) -> list[int]:
+        """How much of each draft to verify.
+
+        `chances[i][j]` is the chance that draft i is right up to its token j. The step already
+        has `rows` rows, gives a token to each of `requests`, and has `room` for more rows.
+        `extra(lengths)` is the time that those drafts cost beyond their rows.
+        """
+        offers = sorted(
+            (-chance, j, i) for i, row in enumerate(chances) for j, chance in enumerate(row)
+        )
+        probing = self._declined >= _PROBE_EVERY
+        scale = _PROBE_DISCOUNT if probing else _MARGIN
+        # Prompt rows would be computed anyway, so they count neither way.
+        base = self.costs.seconds(requests)
+        offset = base - self.costs.seconds(rows)
+        best, best_rate = [0] * len(chances), requests / base
+        lengths, tokens = list(best), float(requests)
+        for count, (chance, _, index) in enumerate(offers[:room], 1):
+            lengths[index] += 1
+            tokens -= chance
+            seconds = max(base, self.costs.seconds(rows + count) + offset)
+            if rows > requests:
+                seconds = max(seconds, base + count * (base - offset) / rows)
+            rate = tokens / (seconds * scale + (extra(lengths) if extra else 0.0))
+            if rate > best_rate:
+                best, best_rate = list(lengths), rate
+        self._declined = 0 if any(best) else self._declined + 1
+        return best
+
+
+def _bucket(rows: int) -> int:
+    if rows <= _EXACT_ROWS:
+        return rows
+    step = 1 << (rows.bit_length() - 3)
+    return (rows + step // 2) // step * step

@@ -1,0 +1,183 @@
+"""Decides which jobs hold a slot and cells, and takes them back when they run short."""
+
+from __future__ import annotations
+
+import bisect
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from llamaloom.core.checkpoints import Checkpoints
+from llamaloom.core.trie import common_length
+from llamaloom.engine.cache import Hit, PrefixCache
+from llamaloom.engine.job import Job, Setting
+from llamaloom.engine.tape import Tape
+
+# Cells kept free for each running job, so that a newcomer is not paused again at once.
+_MARGIN = 16
+
+
+class Admission:
+    """At most `seats` jobs run. The others wait, by priority and then in order of arrival."""
+
+    def __init__(
+        self, setting: Setting, seats: int, cache: PrefixCache, checkpoints: Checkpoints
+    ) -> None:
+        self.waiting: list[Job[Any]] = []
+        self.running: list[Job[Any]] = []
+        self._seats = seats
+        self._cache = cache
+        self._checkpoints = checkpoints
+        self._memory = setting.memory
+        self._stats = setting.stats
+
+    def add(self, job: Job[Any]) -> None:
+        """Put `job` in the queue."""
+        bisect.insort(self.waiting, job, key=lambda job: job.rank)
+
+    def remove(self, job: Job[Any]) -> None:
+        """Forget a job that has ended. A pooled one leaves its state in the cache."""
+        if job in self.running:
+            self.running.remove(job)
+            if job.pooled:
+                self._cache.publish(job.tape)
+        elif job in self.waiting:
+            self.waiting.remove(job)
+
+    def admit(self) -> None:
+        """Start the jobs that there is room for."""
+        following = 0
+        for job in list(islice((job for job in self.waiting if not job.blocked), self._seats)):
+            if len(self.running) + following >= self._seats and not self._yield_to(job):
+                return
+            hit = self._find(job)
+            if self._follows(job, hit):
+                following += 1
+                continue
+            while self.running and not self._fits(job, hit):
+                if not self._yield_to(job):
+                    return
+                hit = self._find(job)
+            self._start(job, hit)
+
+    def free(self, keep: Tape | None = None) -> bool:
+        """Take the slot and cells of one tape that no running job uses."""
+        if self._cache.evict(keep):
+            return True
+        busy = {keep, *(job.tape for job in self.running)}
+        idle = [tape for tape in self._memory.residents.values() if tape not in busy]
+        if idle:
+            self._memory.park(min(idle, key=lambda tape: tape.used_at))
+        return bool(idle)
+
+    def reserve(self, cells: int, keep: Tape | None = None) -> bool:
+        """Make room for `cells`, at the cost of idle tapes only."""
+        while not self._memory.reserve(cells):
+            if not self.free(keep):
+                return False
+        return True
+
+    def free_slot(self, keep: Tape | None = None) -> None:
+        """Make sure that a slot is free."""
+        while not self._memory.has_slot and self.free(keep):
+            pass
+
+    def make_resident(self, tape: Tape) -> None:
+        """Bring `tape` into the pool. If it holds no slot, one must be free."""
+        if tape.parked:
+            self.reserve(tape.parked.length)
+        self._memory.attach(tape)
+
+    def pause_newest(self) -> bool:
+        """Put aside the job that has the least claim to go on, unless it is the only one."""
+        if len(self.running) < 2:
+            return False
+        self._pause(max(self.running, key=lambda job: (job.blocked, job.rank)))
+        return True
+
+    def _yield_to(self, job: Job[Any]) -> bool:
+        lesser = [j for j in self.running if j.blocked or j.terms.priority < job.terms.priority]
+        if lesser:
+            self._pause(max(lesser, key=lambda job: (job.blocked, job.rank)))
+        return bool(lesser)
+
+    def _pause(self, job: Job[Any]) -> None:
+        self.running.remove(job)
+        self.add(job)
+        self._stats.pauses += 1
+        if job.pooled:
+            old = job.tape
+            job.tape = Tape(list(old.tokens), old.key, reached=old.reached, meter=old.meter)
+            old.continued = True
+            self._cache.publish(old)
+
+    def _find(self, job: Job[Any]) -> Hit:
+        if not job.pooled:
+            return Hit()
+        running = (other.tape for other in self.running if other.pooled)
+        return self._cache.find(job.tape.key, job.tape.tokens[: job.reusable], running)
+
+    def _follows(self, job: Job[Any], hit: Hit) -> bool:
+        """Whether a running job is about to compute more of this one's prompt."""
+        if not job.pooled:
+            return False
+        tokens, found = job.tape.tokens[: job.reusable], False
+        for leader in self.running:
+            tape = leader.tape
+            if not leader.pooled or leader.blocked or leader.generating or tape.key != job.tape.key:
+                continue
+            common = common_length(tape.tokens, tokens)
+            ahead = common > tape.computed and common >= hit.length + job.patience
+            if ahead and tape.shifted_from is None and leader.terms.priority >= job.terms.priority:
+                if self._memory.may_stick(len(tape.tokens)):
+                    leader.marks.add(common)
+                found = True
+        return found
+
+    def _fits(self, job: Job[Any], hit: Hit) -> bool:
+        memory = self._memory
+        tapes = [other.tape for other in self.running]
+        needed = sum(tape.pending + _MARGIN for tape in tapes) + _MARGIN
+        needed += len(job.tape.tokens) - hit.running if job.tape.slot is None else job.tape.pending
+        if not memory.backend.has_cells or memory.ledger.used + needed <= memory.backend.pool_size:
+            return True
+        slots = [tape.slot for tape in (*tapes, job.tape) if tape.slot is not None]
+        return memory.ledger.held_by(slots) + needed <= memory.backend.pool_size
+
+    def _start(self, job: Job[Any], hit: Hit) -> None:
+        memory, tape, source = self._memory, job.tape, hit.source
+        if tape.slot is None:
+            self.free_slot(keep=source)
+        if source:
+            tape.continued = hit.length == len(source.tokens) and source in self._cache.entries
+            memory.share(source, tape, hit.length)
+        self.make_resident(tape)
+        self.waiting.remove(job)
+        self.running.append(job)
+        if job.pooled:
+            tape.limits = self._checkpoints
+            self._note_reuse(job, hit)
+
+    def _note_reuse(self, job: Job[Any], hit: Hit) -> None:
+        tape = job.tape
+        if self._memory.may_stick(len(tape.tokens)):
+            # Where one request has branched off, the next is likely to.
+            self._memory.checkpoint(tape)
+            if hit.branch >= tape.computed + job.patience:
+                job.marks.add(hit.branch)
+        if job.cached is None:
+            job.cached = tape.computed
+            self._stats.cached_tokens += min(tape.computed, job.input_length)
+
+    def export(self, tape: Tape) -> Tape:
+        """What the cache has of the state of `tape`, which has none, in host memory."""
+        memory = self._memory
+        hit = self._cache.find(tape.key, tape.tokens)
+        if hit.source is None:
+            return Tape()
+        self.free_slot(keep=hit.source)
+        memory.share(hit.source, tape, hit.length)
+        self.make_resident(tape)
+        copy = memory.detached_copy(tape)
+        memory.release(tape)
+        return replace(copy, tokens=copy.tokens[: copy.computed])

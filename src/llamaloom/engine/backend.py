@@ -1,0 +1,74 @@
+"""What the engine needs from a native context."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from llamaloom.core.penalties import Logits
+
+Adapters = tuple[tuple[Any, float], ...]
+
+
+class Span(NamedTuple):
+    """Tokens for `slot` from position `start` on, and the positions whose logits are wanted."""
+
+    slot: int
+    start: int
+    tokens: list[int]
+    outputs: Sequence[int]
+
+
+class Backend(Protocol):
+    """`slots` native sequences on one pool, of which `cells` are allocated so far."""
+
+    slots: int
+    cells: int
+    pool_size: int
+    batch_size: int
+    outputs: int
+    window: int
+    recurrent: bool
+    has_cells: bool
+
+    def decode(self, spans: Sequence[Span]) -> Logits | None:
+        """A row for each output, valid until the next call. None, and no change, if out of room."""
+
+    def can_truncate(self, slot: int, length: int) -> bool:
+        """Whether the slot could go on from its first `length` positions, which are not all."""
+
+    def truncate(self, slot: int, length: int) -> bool:
+        """Keep the first `length` positions, or change nothing and return False."""
+
+    def clear(self, slot: int) -> None:
+        """Empty the slot."""
+
+    def copy(self, source: int, target: int) -> None:
+        """Let the empty slot `target` share the cells of `source`."""
+
+    def can_shift(self, slot: int) -> bool:
+        """Whether `shift` works on this slot."""
+
+    def shift(self, slot: int, start: int, end: int) -> None:
+        """Remove a range and move the later cells down, in every slot that shares them."""
+
+    def save(self, slot: int, *, partial: bool = False) -> bytearray:
+        """The slot's state, or with `partial` only what cannot rewind."""
+
+    def load(self, slot: int, state: bytearray, length: int, *, partial: bool = False) -> bool:
+        """Restore what `save` gave at `length` positions. On failure the slot is left empty."""
+
+    def state_size(self) -> int:
+        """The bytes that the state of all slots would take."""
+
+    def grow(self, cells: int) -> bool:
+        """Enlarge the pool, or lower `pool_size` if that fails. False if the state was lost."""
+
+    def set_adapters(self, adapters: Adapters) -> None:
+        """Apply these adapters, at these scales, to the batches that follow."""
+
+    def set_threads(self, threads: int) -> None:
+        """Use this many threads for the batches that follow."""
+
+    def close(self) -> None:
+        """Free the context."""

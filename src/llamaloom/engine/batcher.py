@@ -1,0 +1,297 @@
+"""One step of the engine: plan, decode, sample and verify, commit. It starts no thread."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from llamaloom.core.checkpoints import Checkpoints
+from llamaloom.core.penalties import Logits
+from llamaloom.core.scheduler import Demand, Policy, checked_plan, fair
+from llamaloom.engine.admission import Admission
+from llamaloom.engine.backend import Adapters, Span
+from llamaloom.engine.cache import PrefixCache
+from llamaloom.engine.decoder import Decoder
+from llamaloom.engine.generation import Generation
+from llamaloom.engine.job import Job, Setting
+from llamaloom.engine.speculation import Speculator
+from llamaloom.errors import InsufficientMemoryError, RequestTimeoutError
+
+_LEAST_CHECKPOINT_BYTES = 256 << 20
+
+
+@dataclass
+class _Part:
+    """One job's rows in a batch."""
+
+    job: Job[Any]
+    start: int
+    end: int
+    outputs: Sequence[int]
+    draft: list[int] = field(default_factory=list)
+
+    def span(self) -> Span:
+        tape = self.job.tape
+        assert tape.slot is not None
+        outputs = [*self.outputs, *range(self.end, self.end + len(self.draft))]
+        return Span(tape.slot, self.start, tape.tokens[self.start : self.end] + self.draft, outputs)
+
+
+class Batcher:
+    """All the jobs of one context. An exception in a job's code fails that job alone."""
+
+    def __init__(
+        self,
+        setting: Setting,
+        decoder: Decoder,
+        speculator: Speculator,
+        *,
+        seats: int,
+        cache_bytes: int = 0,
+        policy: Policy = fair,
+    ) -> None:
+        self.setting = setting
+        self.decoder = decoder
+        self.speculator = speculator
+        self.cache = PrefixCache(setting.memory, cache_bytes)
+        limits = Checkpoints(max_bytes=max(cache_bytes // 4, _LEAST_CHECKPOINT_BYTES))
+        self.admission = Admission(setting, seats, self.cache, limits)
+        self.deadline = math.inf
+        self.ended = 0
+        self._policy = policy
+        self._ids = itertools.count()
+        self._served: dict[Adapters, int] = {}
+        self._refused = 0
+
+    @property
+    def jobs(self) -> list[Job[Any]]:
+        """Every job that has not ended."""
+        return [*self.admission.running, *self.admission.waiting]
+
+    def add(self, job: Job[Any]) -> None:
+        """Take on a job."""
+        job.id = next(self._ids)
+        self.setting.stats.requests += 1
+        self.deadline = min(self.deadline, job.deadline)
+        self.admission.add(job)
+        self.apply(job, job.begin)
+
+    def apply(self, job: Job[Any], action: Callable[[], object]) -> None:
+        """Run one of the job's methods between steps, unless it has ended."""
+        if not job.done:
+            _guarded(job, action)
+            self._retire([job])
+
+    def fail(self, jobs: Sequence[Job[Any]], error: Callable[[], BaseException]) -> None:
+        """End those of `jobs` that have not ended yet."""
+        jobs = [job for job in jobs if not job.done]
+        for job in jobs:
+            job.fail(error())
+        self._retire(jobs)
+
+    def ready(self) -> list[Job[Any]]:
+        """Expire and admit jobs, and return those that have tokens to compute."""
+        if (now := time.monotonic()) >= self.deadline:
+            self.fail([job for job in self.jobs if job.deadline <= now], _timeout_error)
+            self.deadline = min((job.deadline for job in self.jobs), default=math.inf)
+        self.admission.admit()
+        self.report()
+        return [job for job in self.admission.running if job.tape.pending and not job.blocked]
+
+    def step(self, jobs: Sequence[Job[Any]]) -> None:
+        """Compute one batch for some of the `ready` jobs, or make room for one."""
+        jobs = self._same_adapters(jobs)
+        try:
+            self._step(jobs)
+        except BaseException as error:
+            for job in jobs:
+                job.fail(error)
+        self._retire(jobs)
+
+    def forget(self) -> None:
+        """Drop what is kept of finished requests."""
+        self.cache.clear()
+        self.speculator.forget()
+        self.report()
+
+    def report(self) -> None:
+        """Bring the figures of the present load up to date."""
+        stats, memory = self.setting.stats, self.setting.memory
+        stats.running, stats.queued = len(self.admission.running), len(self.admission.waiting)
+        stats.used_cells, stats.allocated_cells = memory.ledger.used, memory.backend.cells
+        stats.cache_bytes = self.cache.host_bytes
+
+    def _step(self, jobs: Sequence[Job[Any]]) -> None:
+        memory = self.setting.memory
+        parts = self._plan(jobs)
+        rows = sum(part.end - part.start for part in parts)
+        if rows > memory.spare_cells():
+            if not self.admission.reserve(rows) and not self.admission.pause_newest():
+                raise _no_room_error(memory.backend.cells)
+            return
+        self._add_drafts(parts, rows)
+        parts = [part for part in parts if not part.job.done]
+        if not parts:
+            return
+        # Recurrent memory splits a batch wherever its slots do not follow one another.
+        parts.sort(key=lambda part: part.job.tape.slot or 0)
+        spans = [part.span() for part in parts]
+        memory.backend.set_adapters(jobs[0].tape.key.adapters)
+        try:
+            logits, seconds = self.decoder.decode(memory.backend, spans, tune=True)
+        except BaseException:
+            # A failed decode leaves part of the batch in memory.
+            for part in parts:
+                memory.advance(part.job.tape, 1)
+                memory.rewind(part.job.tape, 0)
+            raise
+        if logits is None:
+            self._recover(parts)
+        else:
+            self._refused = 0
+            self._commit(parts, logits, seconds)
+
+    def _same_adapters(self, jobs: Sequence[Job[Any]]) -> Sequence[Job[Any]]:
+        """Adapters are set for a whole batch, so the sets in use take turns."""
+        served = {job.tape.key.adapters: 0 for job in jobs}
+        if len(served) == 1:
+            self._served = {}
+            return jobs
+        self._served = {adapters: self._served.get(adapters, -1) for adapters in served}
+        chosen = min(self._served, key=self._served.__getitem__)
+        self._served[chosen] = self.setting.stats.steps
+        return [job for job in jobs if job.tape.key.adapters == chosen]
+
+    def _plan(self, jobs: Sequence[Job[Any]]) -> list[_Part]:
+        backend = self.setting.memory.backend
+        wishes = demands(jobs)
+        plan = checked_plan(self._policy(wishes, backend.batch_size), wishes, backend.batch_size)
+        planned = [job for job in jobs if job.id in plan]
+        parts, spare = [], backend.outputs - len(planned)
+        for job in planned:
+            start = job.tape.computed
+            end = min(start + plan[job.id], self._next_mark(job))
+            outputs = job.outputs(start, end)
+            if len(outputs) > spare + 1:
+                outputs = outputs[: spare + 1]
+                end = outputs[-1] + 1
+            spare -= len(outputs) - 1
+            parts.append(_Part(job, start, end, outputs))
+        return parts
+
+    def _next_mark(self, job: Job[Any]) -> int:
+        """The next position at which the job takes a checkpoint."""
+        tape, never = job.tape, self.setting.context_size + 1
+        if self.setting.memory.rewinds:
+            return never
+        last = tape.checkpoints[-1].length if tape.checkpoints else 0
+        due = max(last, tape.computed - tape.computed % (tape.limits.interval or 1))
+        due = max(due + tape.limits.interval, tape.computed + 1) if tape.limits.interval else never
+        return min([due, *(mark for mark in job.marks if mark > tape.computed)])
+
+    def _add_drafts(self, parts: list[_Part], rows: int) -> None:
+        memory = self.setting.memory
+        sampling = {p.job: p for p in parts if isinstance(p.job, Generation) and p.outputs}
+        spare_outputs = memory.backend.outputs - sum(len(part.outputs) for part in parts)
+        room = min(min(memory.backend.batch_size, memory.spare_cells()) - rows, spare_outputs)
+        for part in parts:
+            part.job.tape.undo = None
+        if room <= 0 or self._refused:
+            return
+        jobs = [job for job in sampling if isinstance(job, Generation)]
+        for job, draft in self.speculator.propose(jobs, rows, room, self.decoder.decode).items():
+            # A checkpoint cannot be taken in the middle of a batch.
+            draft = draft[: max(0, self._next_mark(job) - sampling[job].end - 1)]
+            if draft:
+                sampling[job].draft = draft
+                self.speculator.guard(job.tape)
+
+    def _commit(self, parts: list[_Part], logits: Logits, seconds: float) -> None:
+        memory, stats = self.setting.memory, self.setting.stats
+        total = sum(part.end - part.start + len(part.draft) for part in parts)
+        stats.steps += 1
+        stats.computed_tokens += total
+        self.speculator.throttle.costs.observe(total, seconds)
+        due = [self._next_mark(part.job) == part.end for part in parts]
+        for part, marked in zip(parts, due, strict=True):
+            tape = part.job.tape
+            memory.advance(tape, part.end - part.start + len(part.draft))
+            memory.touch(tape)
+            replayed = max(0, min(tape.reached, part.end) - part.start)
+            tape.meter.replayed_tokens += replayed
+            stats.replayed_tokens += replayed
+            tape.reached = max(tape.reached, part.end)
+            if marked:
+                memory.checkpoint(tape)
+        # A shift may grow the pool or run a batch of its own, and either overwrites the logits.
+        if any(part.job.terms.shift for part in parts):
+            logits = logits.copy()
+        row = 0
+        for part in parts:
+            count = len(part.outputs) + len(part.draft)
+            _guarded(part.job, part.job.consume, logits[row : row + count], part.draft)
+            row += count
+
+    def _recover(self, parts: list[_Part]) -> None:
+        """The ledger cannot see a window's own pool, in which shared cells are never reused."""
+        memory = self.setting.memory
+        self._refused += 1
+        if self.admission.free():
+            self._refused = 1
+        elif self._refused == 2:
+            for job in self.admission.running:
+                memory.park(job.tape)
+            for job in self.admission.running:
+                memory.attach(job.tape)
+        elif self._refused > 2 and not self.admission.pause_newest():
+            self._refused = 0
+            raise _no_room_error(memory.backend.cells)
+
+    def _retire(self, jobs: Sequence[Job[Any]]) -> None:
+        done = [job for job in jobs if job.done]
+        for job in done:
+            _guarded(job, job.end)
+            _guarded(job, self.admission.remove, job)
+            if self.speculator.model:
+                self.speculator.model.forget(job)
+        self.ended += len(done)
+        # Whoever hears of the end may ask for the figures at once.
+        self.report()
+        for job in done:
+            if job.error:
+                job.mailbox.fail(job.error)
+            else:
+                job.mailbox.finish(job.result())
+
+
+def demands(jobs: Sequence[Job[Any]]) -> list[Demand]:
+    """What policies see of the jobs."""
+    return [
+        Demand(job.id, job.tape.pending, job.terms.priority, job.generating, job.streaming)
+        for job in jobs
+    ]
+
+
+def _guarded(job: Job[Any], action: Callable[..., object], *args: Any) -> None:
+    try:
+        action(*args)
+    except BaseException as error:
+        job.fail(error)
+
+
+def _timeout_error() -> RequestTimeoutError:
+    return RequestTimeoutError(
+        "The request ran past its timeout, which includes time in the queue. "
+        "Raise timeout, or lower max_tokens or the load."
+    )
+
+
+def _no_room_error(cells: int) -> InsufficientMemoryError:
+    return InsufficientMemoryError(
+        f"The pool of {cells:,} cells has no room for this request, and memory ran out when it "
+        "tried to grow. Lower context_size, or free some memory."
+    )

@@ -1,0 +1,72 @@
+"""Decides when the next batch goes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from llamaloom.core import checks
+from llamaloom.core.scheduler import Demand
+from llamaloom.engine.batcher import demands
+from llamaloom.engine.job import Job
+from llamaloom.engine.steering import Steering
+
+Dispatch = Literal["immediate", "manual"] | float | Callable[[Sequence[Demand]], bool]
+
+# How long a batch waits for readers who were just given a token and will soon ask for the next.
+_GRACE_SECONDS = 0.01
+_TARDY_TOKENS = 16
+
+
+def checked_dispatch(value: Any) -> Dispatch:
+    """Read a `dispatch=` argument."""
+    if isinstance(value, str):
+        checks.one_of("dispatch", value, ("immediate", "manual"))
+    elif not callable(value):
+        checks.number("dispatch", value, 0, 3600)
+    rule: Dispatch = value
+    return rule
+
+
+class Gate:
+    """Holds batches back as the rule says. Once opened, it stays so until the work is done."""
+
+    def __init__(self, rule: Dispatch) -> None:
+        self._rule = rule
+        self._open = False
+        self._busy_since: float | None = None
+
+    def open(self) -> None:
+        """Let the work that is waiting, or else the next to come, run."""
+        self._open = True
+
+    def idle(self) -> None:
+        """There is nothing to compute."""
+        if self._busy_since is not None:
+            self._open, self._busy_since = False, None
+
+    def delay(self, ready: Sequence[Job[Any]], running: Sequence[Job[Any]], now: float) -> float:
+        """The seconds to wait, unless something happens, before a batch for `ready`."""
+        if self._busy_since is None:
+            self._busy_since = now
+        rule = self._rule
+        if self._open or rule == "immediate":
+            return _grace(running, now)
+        if callable(rule):
+            return 0.0 if rule(demands(ready)) else math.inf
+        if isinstance(rule, str):
+            return math.inf
+        return max(self._busy_since + rule - now, _grace(running, now))
+
+
+def _grace(running: Sequence[Job[Any]], now: float) -> float:
+    """Without this, sequences read from several threads would fall into batches of their own."""
+    wait = 0.0
+    for job in running:
+        if isinstance(job, Steering) and job.blocked and not job.tardy and job.delivered_at:
+            left = job.delivered_at + _GRACE_SECONDS - now
+            if left <= 0:
+                job.tardy = _TARDY_TOKENS
+            wait = max(wait, left)
+    return wait

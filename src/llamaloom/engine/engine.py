@@ -1,0 +1,190 @@
+"""The thread that owns a context. Other threads post commands, which run between batches."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+from llamaloom.engine.batcher import Batcher
+from llamaloom.engine.dispatch import Dispatch, Gate
+from llamaloom.engine.job import Job
+from llamaloom.engine.threads import become_engine_thread, on_engine_thread
+from llamaloom.errors import ClosedError, OverloadedError
+
+_T = TypeVar("_T")
+# What to run, and whom to tell if it fails or never runs.
+_Command = tuple[Callable[[], object], Callable[[BaseException], object]]
+
+_logger = logging.getLogger("llamaloom")
+_engines: set[Engine] = set()
+
+
+class Engine:
+    """Every method may be called from any thread. Only `submit` and `join` take a lock or wait."""
+
+    def __init__(self, batcher: Batcher, capacity: int, dispatch: Dispatch = "immediate") -> None:
+        self.batcher = batcher
+        self._capacity = capacity
+        self._gate = Gate(dispatch)
+        self._commands: SimpleQueue[_Command] = SimpleQueue()
+        self._submitted = 0
+        self._submitting = threading.Lock()
+        self._closing = False
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="llamaloom-engine", daemon=True)
+        _engines.add(self)
+        self._thread.start()
+
+    def call(self, function: Callable[[], _T]) -> Future[_T]:
+        """Run `function` on the engine's thread."""
+        future: Future[_T] = Future()
+        self._post(lambda: future.set_result(function()), future.set_exception)
+        return future
+
+    def submit(self, job: Job[Any], prepare: Callable[[], object] | None = None) -> None:
+        """Queue a job. `prepare` runs first, on the engine's thread."""
+        with self._submitting:
+            if self._submitted - self.batcher.ended >= self._capacity:
+                raise OverloadedError(
+                    f"{self._capacity:,} requests are running or queued, which is the limit. "
+                    "Try again later, raise max_queue, or use map, which paces itself."
+                )
+            self._submitted += 1
+
+        def add() -> None:
+            if prepare:
+                prepare()
+            self.batcher.add(job)
+
+        self._post(add, job.mailbox.fail)
+
+    def apply(self, job: Job[Any], action: Callable[[], object]) -> Future[None]:
+        """Run one of the job's methods, unless it has ended."""
+        return self.call(lambda: self.batcher.apply(job, action))
+
+    def cancel(self, job: Job[Any]) -> Future[None]:
+        """Stop a job before the next batch."""
+        return self.apply(job, lambda: job.fail(ClosedError("The request was cancelled.")))
+
+    def wake(self) -> None:
+        """Have the engine look at its jobs again."""
+        self._post(lambda: None, _ignore)
+
+    def dispatch(self) -> None:
+        """Let batches go that are being held back."""
+        self._post(self._gate.open, _ignore)
+
+    def close(self) -> None:
+        """Stop after the batch in flight, fail every job, and free the context."""
+        self._closing = True
+        self.wake()
+
+    def join(self) -> None:
+        """Wait for `close` to take effect, unless this is an engine's own thread."""
+        if not on_engine_thread():
+            self._thread.join()
+
+    def _post(self, run: Callable[[], object], fail: Callable[[BaseException], object]) -> None:
+        self._commands.put((run, fail))
+        if self._stopped:
+            self._abandon_commands()
+
+    def _run(self) -> None:
+        become_engine_thread()
+        reason = "The context is closed."
+        try:
+            wait = 0.0
+            while not self._closing:
+                self._take_commands(wait)
+                start = time.perf_counter()
+                wait = 0.0 if self._closing else self._work()
+                self.batcher.setting.stats.busy_seconds += time.perf_counter() - start
+        except BaseException as error:
+            _logger.exception("The engine failed and has stopped.")
+            reason = f"The engine failed and has stopped: {error!r}."
+        finally:
+            self._shut_down(reason)
+
+    def _work(self) -> float:
+        """Run a batch if one is due. Returns how long to wait for commands."""
+        batcher = self.batcher
+        ready, now = batcher.ready(), time.monotonic()
+        if not ready:
+            self._gate.idle()
+            wait = math.inf
+        else:
+            try:
+                wait = self._gate.delay(ready, batcher.admission.running, now)
+            except BaseException as error:
+                failure = error
+                batcher.fail(ready, lambda: failure)
+                return 0.0
+        if wait <= 0:
+            batcher.step(ready)
+            return 0.0
+        batcher.decoder.rest()
+        return min(wait, batcher.deadline - now)
+
+    def _take_commands(self, wait: float) -> None:
+        # Commands that arrive meanwhile wait for the next round, so a flood cannot stop batches.
+        if wait > 0:
+            self._take_command(None if wait == math.inf else min(wait, 3600))
+        for _ in range(self._commands.qsize()):
+            self._take_command(0)
+
+    def _take_command(self, timeout: float | None) -> None:
+        try:
+            run, fail = self._commands.get(timeout=timeout)
+        except Empty:
+            return
+        try:
+            run()
+        except BaseException as error:
+            fail(error)
+
+    def _shut_down(self, reason: str) -> None:
+        batcher = self.batcher
+        try:
+            batcher.fail(batcher.jobs, lambda: ClosedError(reason))
+            batcher.cache.clear()
+        finally:
+            batcher.decoder.rest()
+            batcher.setting.memory.backend.close()
+            if batcher.speculator.model:
+                batcher.speculator.model.memory.backend.close()
+            self._stopped = True
+            self._abandon_commands()
+            _engines.discard(self)
+
+    def _abandon_commands(self) -> None:
+        while True:
+            try:
+                _, fail = self._commands.get_nowait()
+            except Empty:
+                return
+            fail(ClosedError("The context is closed."))
+
+
+def _ignore(_: BaseException) -> None:
+    pass
+
+
+@atexit.register
+def _stop_engines() -> None:
+    # A daemon thread that is still inside native code when the interpreter goes would crash.
+    for engine in list(_engines):
+        engine.close()
+    for engine in list(_engines):
+        engine.join()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_engines.clear)
