@@ -57,4 +57,13 @@ class ToolCall:
     arguments: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class ToolResultEvent:
+    """A conversation sends `content` back for `call`. `error` is what the tool raised."""
+
+    call: ToolCall
+    content: str
+    error: Exception | None = None
+
+
 Event = TextEvent | ReasoningEvent | ToolCallEvent | ShiftEvent
