@@ -9,7 +9,8 @@ import pytest
 
 from llamaloom.errors import GrammarError, InputError
 from llamaloom.grammar import Grammar, embed_json
-from tests.grammar.walks import BOS, BYTES, CALL, END_OF_TURN, EOS, THINK, matches
+from llamaloom.grammar.request import checked_state, is_whole
+from tests.grammar.walks import BOS, BYTES, CALL, END_OF_TURN, EOS, THINK, ByteVocabulary, matches
 
 PERSON = {
     "type": "object",
@@ -139,6 +140,15 @@ def test_a_copy_advances_on_its_own(duplicate):
     assert (state.forced(), other.forced()) == (list(b"bc"), list(b"c"))
 
 
+def test_a_state_belongs_to_the_model_that_it_was_started_on():
+    state = Grammar.json().start(BYTES)
+    assert checked_state(state, BYTES) is state
+    with pytest.raises(InputError, match="another model"):
+        checked_state(state, ByteVocabulary())
+    with pytest.raises(InputError, match="starts on a Model"):
+        Grammar.json().start("model.gguf")
+
+
 def test_a_draft_is_cut_at_its_first_refused_token_without_advancing():
     state = Grammar.regex("id-[0-9]+").start(BYTES)
     assert state.allowed_length(list(b"id-12x3")) == 5
@@ -216,6 +226,12 @@ def test_text_that_the_tokenizer_would_alter_is_not_forced_but_can_be_written(re
         state.advance(token)
         text += vocabulary.piece(token)
     assert text.decode() == "a▁b"
+
+
+@pytest.mark.parametrize("name", VOCABULARIES)
+def test_text_is_told_whole_from_cut_on_any_vocabulary(real_vocabulary, name):
+    grammar, texts = Grammar.regex("(Hello 🦩)*"), ["", "Hello 🦩", "Hello ", " Hello 🦩"]
+    assert [text for text in texts if is_whole(grammar, text, real_vocabulary(name))] == texts[:2]
 
 
 def test_advance_takes_another_spelling_of_forced_text(real_vocabulary):

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from llamaloom.errors import GrammarError, InputError
 from llamaloom.grammar import lark
@@ -17,6 +17,13 @@ from llamaloom.grammar.state import GrammarState
 
 if TYPE_CHECKING:
     from llamaloom.core.vocabulary import Vocabulary
+
+
+class _Model(Protocol):
+    """`Model` and `AsyncModel`, which this layer cannot import."""
+
+    @property
+    def _vocabulary(self) -> Vocabulary: ...
 
 
 @dataclass(frozen=True)
@@ -92,10 +99,15 @@ class Grammar:
         """
         return self._read(text)
 
-    def start(self, vocabulary: Vocabulary) -> GrammarState:
-        """The state before the first token. The first call for a vocabulary compiles."""
+    def start(self, model: _Model | Vocabulary) -> GrammarState:
+        """The state before the first token, for a `Model`. The first call for each compiles."""
         from llamaloom.grammar.compiler import program
 
+        vocabulary: Any = getattr(model, "_vocabulary", model)
+        if not hasattr(vocabulary, "end_tokens"):
+            raise InputError(
+                f"A grammar starts on a Model, such as llm.model, not on {type(model).__name__}."
+            )
         return GrammarState(program(self.source, vocabulary))
 
 

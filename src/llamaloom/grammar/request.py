@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from llamaloom.errors import InputError
+from llamaloom.errors import GrammarError, InputError
 from llamaloom.grammar.grammar import Grammar
+from llamaloom.grammar.state import GrammarState
+
+if TYPE_CHECKING:
+    from llamaloom.core.vocabulary import Vocabulary
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 
@@ -38,6 +42,32 @@ def from_keywords(
             "For a type or a JSON Schema, use schema=."
         )
     return Grammar.gbnf(grammar) if _GBNF_RULE.search(grammar) else Grammar.lark(grammar)
+
+
+def checked_state(state: object, vocabulary: Vocabulary) -> GrammarState:
+    """`state`, if it is a grammar's state that was started on `vocabulary`."""
+    if not isinstance(state, GrammarState):
+        raise InputError(f"grammar must return a GrammarState, not {state!r:.80}.")
+    if state._tokenizer.vocabulary() is not vocabulary:
+        raise InputError(
+            "The grammar state was started on another model. Call Grammar.start with this one."
+        )
+    return state
+
+
+def is_whole(grammar: Grammar, text: str, vocabulary: Vocabulary) -> bool:
+    """Whether `text`, such as what a stop string has left, is a whole output of `grammar`."""
+    from llamaloom.grammar.compiler import program
+
+    # The vocabulary's own tokenizer may put a space in front.
+    tokens = program(grammar.source, vocabulary).tokenizer.native.greedy_tokenize(text)
+    state = grammar.start(vocabulary)
+    try:
+        for token in tokens:
+            state.advance(token)
+    except GrammarError:
+        return False
+    return state.complete
 
 
 def _with_flags(regex: re.Pattern[str]) -> str:

@@ -18,6 +18,7 @@ class Tokenizer:
     """What grammars know of one vocabulary. It does not keep the vocabulary alive."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = weakref.ref(vocabulary)
         self.size = vocabulary.size
         self.end_tokens = vocabulary.end_tokens
         self.names = {**vocabulary.user_tokens, **vocabulary.control_tokens}
