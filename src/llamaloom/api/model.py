@@ -20,6 +20,7 @@ from llamaloom.api.resource import AsyncResource, OnClose, Resource
 from llamaloom.api.sizing import ContextOptions, gpu_layers_for
 from llamaloom.api.sources import resolve
 from llamaloom.core import checks
+from llamaloom.core.vocabulary import Vocabulary
 from llamaloom.errors import InputError
 from llamaloom.models.inspection import GGUFInfo, read_gguf
 from llamaloom.models.layers import memory_kind
@@ -83,6 +84,10 @@ class _Vocabulary:
     @property
     def _model(self) -> Model:
         raise NotImplementedError
+
+    @property
+    def _vocabulary(self) -> Vocabulary:
+        return self._model._native.vocabulary
 
     @property
     def info(self) -> ModelInfo:

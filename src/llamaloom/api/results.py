@@ -11,7 +11,7 @@ from llamaloom.core.stats import DraftStats
 from llamaloom.engine.generation import Outcome, Plan
 from llamaloom.errors import ContextOverflowError, GrammarError, IncompleteError
 from llamaloom.grammar import Grammar
-from llamaloom.grammar.request import from_keywords
+from llamaloom.grammar.request import from_keywords, is_whole
 
 if TYPE_CHECKING:
     from llamaloom.api.runtime import Runtime
@@ -107,23 +107,13 @@ def result_of(
         raise _incomplete("A tool call", outcome, result)
     if grammar is None or calls:
         return result
-    if not stopped or (outcome.stop and not _is_whole(grammar, result.text, runtime)):
+    if not stopped or (outcome.stop and not is_whole(grammar, result.text, runtime.vocabulary)):
         raise _incomplete("The structured output", outcome, result)
     try:
         return replace(result, value=grammar.value(result.text))
     except GrammarError as error:
         error.result = result
         raise
-
-
-def _is_whole(grammar: Grammar, text: str, runtime: Runtime) -> bool:
-    state = grammar.start(runtime.vocabulary)
-    try:
-        for token in runtime.vocabulary.tokenize(text):
-            state.advance(token)
-    except GrammarError:
-        return False
-    return state.complete
 
 
 def _incomplete(what: str, outcome: Outcome, result: Result) -> IncompleteError:

@@ -16,8 +16,9 @@ from llamaloom.core.events import ShiftEvent, TokenLogprob
 from llamaloom.engine.generation import Plan
 from llamaloom.engine.job import overflow_error
 from llamaloom.engine.steering import Delivery, Steering
-from llamaloom.errors import InputError, StateError
+from llamaloom.errors import StateError
 from llamaloom.grammar import Grammar, GrammarState
+from llamaloom.grammar.request import checked_state
 
 
 @dataclass(frozen=True)
@@ -117,9 +118,7 @@ class Steerer:
 
             def ask() -> GrammarState | None:
                 found = given if isinstance(given, GrammarState) else given()
-                if found is not None and not isinstance(found, GrammarState):
-                    raise InputError(f"grammar must return a GrammarState, not {found!r:.80}.")
-                return found
+                return None if found is None else checked_state(found, vocabulary)
 
             return None, replace(plan, constraint=ask)
         if not keywords:
