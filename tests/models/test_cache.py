@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from llamaloom.api.sources import resolve
-from llamaloom.errors import ModelError
+from llamaloom.errors import InputError, ModelError
 from llamaloom.models.cache import cached_models, remove
 from llamaloom.models.inspection import read_gguf
 from tests.models.checkpoints import edit_json
@@ -135,6 +135,12 @@ def test_removal_never_touches_the_users_files(folder, tmp_path, gguf_bytes):
     with pytest.raises(ModelError, match="not in the cache"):
         remove(str(tmp_path / "mine.gguf"), ignore)
     assert (tmp_path / "mine.gguf").exists()
+
+
+@pytest.mark.parametrize("source", ["", "a\0b", "~\ud800"])
+def test_removing_what_is_no_source_is_an_input_error(cache, source):
+    with pytest.raises(InputError):
+        remove(source, ignore)
 
 
 def test_the_import_of_a_deleted_folder_can_be_removed(folder):

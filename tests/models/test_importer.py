@@ -168,6 +168,11 @@ def content(name, data):
         (lambda folder: (folder / "model.safetensors").unlink(), "neither GGUF files nor"),
         (lambda folder: add_pooling(folder, "max_tokens"), "pooling, max_tokens,"),
         (lambda folder: add_pooling(folder, "cls_token", "Dense"), "module Dense"),
+        (content("sentence_bert_config.json", b'{"do_lower_case": true}'), "do_lower_case"),
+        (
+            content("chat_template.json", b'{"chat_template": [{"name": "a", "template": 1}]}'),
+            "not text",
+        ),
         (weights({NORM: None}), "lacks the tensor norm.weight"),
         (weights({"model.extra": np.ones(2, "f4")}), "no place for its tensor extra"),
         (weights({NORM: np.ones(64, "i1")}), "stored as I8"),

@@ -16,7 +16,7 @@ from llamaloom.errors import ModelError
 from llamaloom.models.files import cache_root, written_atomically
 from llamaloom.models.progress import OnProgress, Progress
 from llamaloom.models.shards import shard_names
-from llamaloom.models.sources import choose_gguf, parse_hub, split_type, type_in_name
+from llamaloom.models.sources import choose_gguf, parse_hub, source_text, split_type, type_in_name
 
 _VERSION = 1
 _FIELDS = {"source": str, "gguf_files": list, "default_type": str, "stamp": str}
@@ -152,7 +152,7 @@ def remove(source: str, on_progress: OnProgress) -> list[tuple[str, int]]:
 
     Returns the source and size of each. Files outside the cache are never touched.
     """
-    entry, file, kind = _entry_of(source)
+    entry, file, kind = _entry_of(source_text(source))
     if not entry.folder.is_dir():
         raise _not_cached(source)
     with entry.locked(source, on_progress):

@@ -41,6 +41,7 @@ class Header:
     metadata: dict[str, Any]
     array_lengths: dict[str, int]
     tensors: tuple[TensorInfo, ...]
+    lacks_byte_tokens: bool
 
 
 def read_header(path: Path) -> Header:
@@ -86,6 +87,7 @@ class _Parser:
         self._data = data
         self._size = len(data)
         self._at = len(b"GGUF")
+        self._lacks_byte_tokens = False
 
     def header(self) -> Header:
         self._check_version(self._number("I"))
@@ -107,7 +109,8 @@ class _Parser:
         alignment = metadata.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
             raise self._damaged(f"its alignment {alignment!r} is not a power of two")
-        return Header(metadata, lengths, self._tensors(tensor_count, alignment))
+        tensors = self._tensors(tensor_count, alignment)
+        return Header(metadata, lengths, tensors, self._lacks_byte_tokens)
 
     def _check_version(self, version: int) -> None:
         if version and not version & 0xFFFF:
@@ -166,6 +169,7 @@ class _Parser:
         items = self._strings(count, keep=True)
         if key == TOKENS:
             self._check_distinct(items)
+            self._lacks_byte_tokens = b"<0x80>" not in items and b"\x80" not in items
         if count > _SMALL_ARRAY:
             return count, None
         return count, tuple(item.decode(errors="replace") for item in items)

@@ -41,6 +41,7 @@ class GGUFInfo:
     array_lengths: Mapping[str, int] = field(repr=False)
     tensors: tuple[TensorInfo, ...] = field(repr=False)
     stamps: tuple[str, ...] = field(repr=False)
+    lacks_byte_tokens: bool = field(default=False, repr=False)
 
     @property
     def architecture(self) -> str:
@@ -109,7 +110,10 @@ def read_gguf(path: str | os.PathLike[str]) -> GGUFInfo:
     first = headers[0]
     if not isinstance(first.metadata.get("general.architecture"), str):
         raise ModelError(f"{paths[0]} names no architecture, so it is not a model or an adapter.")
-    return GGUFInfo(paths, first.metadata, first.array_lengths, tensors, tuple(map(stamp, paths)))
+    stamps = tuple(map(stamp, paths))
+    return GGUFInfo(
+        paths, first.metadata, first.array_lengths, tensors, stamps, first.lacks_byte_tokens
+    )
 
 
 def fingerprint(info: GGUFInfo) -> str:

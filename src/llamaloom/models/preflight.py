@@ -10,14 +10,20 @@ from collections.abc import Iterator
 
 from llamaloom.errors import ModelError
 from llamaloom.models.inspection import GGUFInfo
-from llamaloom.models.layers import MAX_LAYERS, setting
+from llamaloom.models.layers import MAX_LAYERS, read_layers, setting
 
+_REMEDY = "Get another conversion of the model."
 _MAX_EXPERTS = 1024
 _CHOICES = {
     "rope.scaling.type": ("none", "linear", "yarn", "longrope"),
     "classifier.activation": ("gelu", "silu", "tanh"),
 }
-_WHOLE_HEAD_ROPE = ("llama", "qwen2", "qwen3")
+_ALIGNMENT = 32
+# Other architectures have good uses for what these cannot take, such as heads that vary by layer.
+_WHOLE_HEAD_ROPE = ("llama", "qwen2", "qwen3", "qwen2moe", "qwen3moe")
+_ALIKE_LAYERS = (*_WHOLE_HEAD_ROPE, "gemma", "gemma2", "gemma3", "phi3")
+_ROTARY = (*_ALIKE_LAYERS, "lfm2")
+_ALIKE_HEADS = (*_WHOLE_HEAD_ROPE, "lfm2", "bert", "gpt2")
 
 
 def check_loadable(info: GGUFInfo, *, vocab_only: bool = False) -> None:
@@ -27,25 +33,43 @@ def check_loadable(info: GGUFInfo, *, vocab_only: bool = False) -> None:
         raise ModelError(f"{path} is an adapter, not a model. Pass it as `lora` with its model.")
     if info.architecture == "clip":
         raise ModelError(f"{path} is an image or audio projector. Name the model beside it.")
+    if info.metadata.get("tokenizer.ggml.model") == "llama" and info.lacks_byte_tokens:
+        raise ModelError(
+            f"{path} has a SentencePiece vocabulary without byte tokens, so the engine would "
+            f"abort on any character that it lacks. {_REMEDY}"
+        )
     if vocab_only:
         return
     if not info.tensors:
         raise ModelError(f"{path} has no weights. To tokenize with it, pass vocab_only=True.")
-    for faults in (_shape, _experts, _numbers):
+    if any(tensor.offset % _ALIGNMENT for tensor in info.tensors):
+        raise ModelError(f"{path} does not align its tensors to {_ALIGNMENT} bytes. {_REMEDY}")
+    for faults in (_layers, _heads, _experts, _numbers):
         for fault in faults(info):
-            raise ModelError(
-                f"{path} cannot be loaded: {info.architecture}.{fault}. "
-                "Get another conversion of the model."
-            )
+            raise ModelError(f"{path} cannot be loaded: {info.architecture}.{fault}. {_REMEDY}")
 
 
-def _shape(info: GGUFInfo) -> Iterator[str]:
+def _layers(info: GGUFInfo) -> Iterator[str]:
     layers = setting(info, "block_count")
     if not 1 <= layers <= MAX_LAYERS:
         yield f"block_count is {info.get('block_count')!r}, not 1 to {MAX_LAYERS}"
     if setting(info, "nextn_predict_layers") > layers:
         yield f"nextn_predict_layers is more than its {layers} layers"
-    for layer in range(layers):
+    slides = info.architecture in ("gemma2", "gemma3") and setting(info, "attention.sliding_window")
+    if slides and not any(layer.window for layer in read_layers(info)):
+        yield "attention.sliding_window is set, but no layer slides"
+
+
+def _heads(info: GGUFInfo) -> Iterator[str]:
+    for key in ("attention.head_count", "attention.head_count_kv"):
+        counts = info.get(key)
+        if (
+            info.architecture in _ALIKE_LAYERS
+            and isinstance(counts, tuple)
+            and len(set(counts)) > 1
+        ):
+            yield f"{key} differs between layers"
+    for layer in range(setting(info, "block_count")):
         heads = setting(info, "attention.head_count", layer)
         key_heads = setting(info, "attention.head_count_kv", layer, heads)
         if heads and key_heads and heads % key_heads:
@@ -54,8 +78,11 @@ def _shape(info: GGUFInfo) -> Iterator[str]:
     keys = setting(info, "attention.key_length", default=head)
     values = setting(info, "attention.value_length", default=head)
     rotated = setting(info, "rope.dimension_count", default=keys)
-    if info.architecture in _WHOLE_HEAD_ROPE and not keys == values == rotated:
-        yield f"rope.dimension_count, {rotated}, and heads of {keys} and {values} do not agree"
+    if info.architecture in _ALIKE_HEADS and keys != values:
+        yield f"attention.key_length is {keys}, but its values have {values}"
+    least = keys if info.architecture in _WHOLE_HEAD_ROPE else 2
+    if info.architecture in _ROTARY and (rotated % 2 or not least <= rotated <= keys):
+        yield f"rope.dimension_count, {rotated}, does not fit its heads of size {keys}"
 
 
 def _experts(info: GGUFInfo) -> Iterator[str]:

@@ -46,9 +46,7 @@ class HubSource:
 
 def parse_source(source: str | os.PathLike[str]) -> LocalSource | HubSource:
     """Read a model's name. What exists on disk wins over the hub, unless `hf:` is in front."""
-    text = os.fspath(source) if isinstance(source, os.PathLike) else source
-    if not isinstance(text, str) or not text.strip() or _NEVER_IN_A_PATH.search(text):
-        raise InputError(f"A model source is a path or org/repo, not {source!r}.")
+    text = source_text(source)
     if isinstance(source, str) and text.startswith("hf:"):
         hub = parse_hub(text)
         if hub is None:
@@ -75,6 +73,14 @@ def parse_source(source: str | os.PathLike[str]) -> LocalSource | HubSource:
         f"{text!r} does not exist. Name a GGUF file, a folder, or a hub model as org/repo, "
         "org/repo:TYPE or org/repo/file.gguf."
     )
+
+
+def source_text(source: str | os.PathLike[str]) -> str:
+    """`source` as text that is safe to look for on disk."""
+    text = os.fspath(source) if isinstance(source, os.PathLike) else source
+    if not isinstance(text, str) or not text.strip() or _NEVER_IN_A_PATH.search(text):
+        raise InputError(f"A model source is a path or org/repo, not {source!r}.")
+    return text
 
 
 def parse_hub(text: str) -> HubSource | None:

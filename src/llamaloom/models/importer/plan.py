@@ -59,6 +59,10 @@ def plan_import(checkpoint: Checkpoint) -> Plan:
         metadata["tokenizer.ggml.token_type_count"] = config.count("type_vocab_size", 2)
     with checkpoint.reading("its tokenizer"):
         metadata |= vocabulary_metadata(checkpoint, blueprint.vocab_size)
+    with checkpoint.reading("sentence_bert_config.json"):
+        lowers = checkpoint.json("sentence_bert_config.json").get("do_lower_case")
+    if lowers and not metadata.get("tokenizer.ggml.normalizer.lowercase"):
+        raise checkpoint.refusal("it sets do_lower_case, but its tokenizer keeps case")
     return Plan(checkpoint, blueprint, metadata, "Q8_0" if pooling is None else "F16")
 
 

@@ -115,6 +115,8 @@ def _templates(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, An
         if file.endswith(".jinja"):
             name = "default" if file == "chat_template.jinja" else PurePosixPath(file).stem
             templates[name] = checkpoint.text(file)
+    if not all(isinstance(text, str) for text in templates.values()):
+        raise checkpoint.refusal("one of its chat templates is not text")
     default = templates.pop("default", None)
     others = {re.sub(r"\W", "_", name, flags=re.ASCII): text for name, text in templates.items()}
     return {
