@@ -1,0 +1,35 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import llamaloom as ll
+from tests.support.tiny_models import KINDS, write_model
+
+_STEADY = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("seeded", derandomize=True, **_STEADY)
+settings.register_profile("long", max_examples=3000, **_STEADY)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def tiny_paths(tmp_path_factory):
+    """A random-weight model for each kind of memory. They never end a text by themselves."""
+    folder = tmp_path_factory.mktemp("tiny")
+    return {kind: write_model(folder / f"{kind}.gguf", kind) for kind in KINDS}
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tiny_paths):
+    models = {kind: ll.Model(path) for kind, path in tiny_paths.items()}
+    yield models
+    for model in models.values():
+        model.close()
+
+
+@pytest.fixture(scope="session")
+def smol_model():
+    with ll.Model(SMOL) as model:
+        yield model

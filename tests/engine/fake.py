@@ -1,0 +1,160 @@
+"""A backend with no model. Its logits are a hash of the tokens that are really in its cells."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+
+import numpy as np
+
+from llamaloom.core.scheduler import fair
+from llamaloom.engine.batcher import Batcher
+from llamaloom.engine.decoder import Decoder
+from llamaloom.engine.job import Setting
+from llamaloom.engine.memory import Memory
+from llamaloom.engine.speculation import Speculator
+from llamaloom.engine.threads import Budget, Claim
+
+SIZE, BOS, END, WINDOW = 12, 10, 11, 6
+KINDS = ("attention", "window", "recurrent", "hybrid")
+
+
+def logits_for(tokens, adapters=()):
+    digest = hashlib.blake2b(repr((list(tokens), adapters)).encode(), digest_size=2 * SIZE)
+    logits = np.frombuffer(digest.digest(), np.uint16).astype(np.float32) / 16384
+    logits[END] -= 0.7
+    return logits
+
+
+class FakeVocabulary:
+    size, bos, eos, adds_bos = SIZE, BOS, END, True
+    end_tokens = frozenset([END])
+
+    def piece(self, token, *, special=False):
+        return b"" if token >= BOS else str(token).encode()
+
+
+@dataclass(eq=False)
+class Cell:
+    position: int
+    token: int
+    adapters: str
+
+
+class FakeBackend:
+    """As strict as the real one: it loses a window's old cells, and a shift moves shared ones."""
+
+    def __init__(self, kind="attention", *, slots=4, cells=64, pool_size=None, batch_size=16):
+        self.slots, self.cells, self.pool_size = slots, cells, pool_size or cells
+        self.batch_size, self.outputs = batch_size, max(min(slots, batch_size), batch_size // 2)
+        self.window = WINDOW if kind == "window" else 0
+        self.recurrent = kind in ("recurrent", "hybrid")
+        self.has_cells = kind != "recurrent"
+        self.held = [[] for _ in range(slots)]
+        self.first = [0] * slots
+        self.batches = []
+        self.refusals = self.faults = 0
+        self.adapters = ()
+        self.closed = False
+
+    @property
+    def used(self):
+        return len({id(cell) for cells in self.held for cell in cells})
+
+    def tokens(self, slot):
+        assert [cell.position for cell in self.held[slot]] == list(range(len(self.held[slot])))
+        return [cell.token for cell in self.held[slot]]
+
+    def decode(self, spans):
+        rows = sum(len(span.tokens) for span in spans)
+        assert 0 < rows <= self.batch_size
+        assert sum(len(span.outputs) for span in spans) <= self.outputs
+        assert not self.has_cells or self.used + rows <= self.cells, "the ledger is wrong"
+        if self.refusals:
+            self.refusals -= 1
+            return None
+        found, adapters = [], repr(self.adapters)
+        for span in spans:
+            cells = self.held[span.slot]
+            assert span.start == len(cells)
+            assert all(cell.adapters == adapters for cell in cells)
+            if self.window:
+                assert self.first[span.slot] <= max(0, span.start - self.window + 1)
+                self.first[span.slot] = max(self.first[span.slot], span.start - self.window)
+            cells += (Cell(span.start + i, token, adapters) for i, token in enumerate(span.tokens))
+            if self.faults:
+                self.faults -= 1
+                raise RuntimeError("The device was lost.")
+            tokens = self.tokens(span.slot)
+            found += (logits_for(tokens[: at + 1], self.adapters) for at in span.outputs)
+        self.batches.append(list(spans))
+        return np.array(found, np.float32).reshape(-1, SIZE)
+
+    def can_truncate(self, slot, length):
+        return not self.recurrent and self.first[slot] <= max(0, length - self.window + 1)
+
+    def truncate(self, slot, length):
+        if possible := self.can_truncate(slot, length):
+            del self.held[slot][length:]
+        return possible
+
+    def clear(self, slot):
+        self.held[slot], self.first[slot] = [], 0
+
+    def copy(self, source, target):
+        assert not self.held[target]
+        self.held[target], self.first[target] = list(self.held[source]), self.first[source]
+
+    def can_shift(self, slot):
+        return not self.recurrent and not self.first[slot]
+
+    def shift(self, slot, start, end):
+        del self.held[slot][start:end]
+        for cell in self.held[slot][start:]:
+            cell.position -= end - start
+
+    def save(self, slot, *, partial=False):
+        cells = [(cell.token, cell.adapters) for cell in self.held[slot]]
+        first = max(self.first[slot], len(cells) - self.window) if self.window else 0
+        return bytearray(json.dumps([cells, first]).encode())
+
+    def load(self, slot, state, length, *, partial=False):
+        cells, first = json.loads(state)
+        assert len(cells) == length
+        if partial:
+            assert [token for token, _ in cells] == self.tokens(slot)[:length], "stale checkpoint"
+            del self.held[slot][length:]
+        elif self.has_cells and self.used + length > self.cells:
+            return False
+        else:
+            self.held[slot] = [Cell(i, *cell) for i, cell in enumerate(cells)]
+        self.first[slot] = first
+        return True
+
+    def grow(self, cells):
+        self.cells = min(cells, self.pool_size)
+        return True
+
+    def set_adapters(self, adapters):
+        self.adapters = adapters
+
+    def set_threads(self, threads):
+        self.threads = threads
+
+    def close(self):
+        self.closed = True
+
+
+def make_batcher(backend, *, context_size=40, seats=2, cache_bytes=1 << 20, policy=fair, draft=None):
+    memory = Memory(backend)
+    setting = Setting(memory, FakeVocabulary(), context_size)
+    decoder = Decoder(Claim(1, Budget(1)), setting.stats)
+    speculator = Speculator(memory, draft)
+    return Batcher(setting, decoder, speculator, seats=seats, cache_bytes=cache_bytes, policy=policy)
+
+
+def drain(batcher):
+    for _ in range(10_000):
+        if not (ready := batcher.ready()):
+            return
+        batcher.step(ready)
+    raise AssertionError("The engine makes no progress.")

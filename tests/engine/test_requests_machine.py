@@ -1,0 +1,182 @@
+"""Whatever the batching, caching, drafting, pausing and cancelling, output equals a solo run."""
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from llamaloom.core.events import TextEvent
+from llamaloom.core.sampling import Sampling, log_normaliser
+from llamaloom.core.scheduler import fair, fifo
+from llamaloom.core.shift import Shift
+from llamaloom.engine import completion
+from llamaloom.engine.completion import Completion
+from llamaloom.engine.draft_model import DraftModel
+from llamaloom.engine.drafters import UserDrafter
+from llamaloom.engine.evaluation import Evaluation
+from llamaloom.engine.generation import Plan
+from llamaloom.engine.job import Terms
+from llamaloom.engine.tape import Key
+from llamaloom.errors import ClosedError
+from tests.engine.fake import BOS, KINDS, SIZE, FakeBackend, drain, logits_for, make_batcher
+from tests.engine.solo import Oracle, Pattern, solo
+
+CONTEXT = 56
+STEMS = ([], [BOS, 1, 2, 3, 4, 5, 6, 7], [BOS, 1, 2, 3, 4, 5, *[9, 8] * 9])
+KEYS = (Key(), Key(), Key(), Key(salt="tenant"), Key((("adapter", 1.0),)))
+tails = st.lists(st.integers(0, 3), min_size=1, max_size=14)
+plans = st.fixed_dictionaries(
+    {
+        "sampling": st.builds(
+            Sampling,
+            seed=st.integers(0, 2),
+            temperature=st.sampled_from([0, 0, 0.7]),
+            repeat_penalty=st.sampled_from([1.0, 1.0, 1.3]),
+        ),
+        "max_tokens": st.sampled_from([0, 1, 3, 12, 30, 50]),
+        "stops": st.sampled_from([(), (), ("12", "303")]),
+        "force_tokens": st.booleans(),
+        "logprobs": st.sampled_from([None, None, 2]),
+    }
+)
+patterns = st.sampled_from([None, None, (1, 3, None, None, 5, 7, 7, None, 1) * 3, (None, 3, 3, 3)])
+drafters = st.sampled_from([None, "auto", "auto", Oracle(4), Oracle(5, 2), Oracle(3, 0)])
+
+
+@pytest.fixture(autouse=True)
+def short_window(monkeypatch):
+    monkeypatch.setattr(completion, "WINDOW", 4)
+
+
+class Requests(RuleBasedStateMachine):
+    batcher = None
+
+    @initialize(
+        kind=st.sampled_from(KINDS),
+        seats=st.sampled_from([3, 1, 2]),
+        pool=st.sampled_from([CONTEXT, 90, 400]),
+        batch=st.sampled_from([16, 2, 7, 64]),
+        cache=st.sampled_from([1 << 20, 0, 900]),
+        policy=st.sampled_from([fair, fifo]),
+        draft=st.sampled_from([None, *KINDS]),
+    )
+    def open(self, kind, seats, pool, batch, cache, policy, draft):
+        self.backend = FakeBackend(kind, slots=seats + 2, cells=20, pool_size=pool, batch_size=batch)
+        model = draft and DraftModel(
+            FakeBackend(draft, slots=seats + 1, cells=70, batch_size=8),
+            context_size=30,
+            vocabulary_size=SIZE,
+            target_size=SIZE,
+            confidence=0.2,
+            weight=0.01,
+        )
+        self.batcher = make_batcher(
+            self.backend, context_size=CONTEXT, seats=seats, cache_bytes=cache, policy=policy, draft=model
+        )
+        # The fake's times mean nothing, so the throttle is told that rows are nearly free.
+        self.batcher.speculator.throttle.costs.seconds = lambda rows: 1 + rows / 100
+        self.expected, self.streamed, self.cancelled, self.stems = {}, {}, set(), list(STEMS)
+
+    @rule(
+        stem=st.integers(0, 9),
+        tail=tails,
+        plan=plans,
+        pattern=patterns,
+        drafter=drafters,
+        key=st.sampled_from(KEYS),
+        priority=st.sampled_from([0, 0, 1]),
+        shift=st.sampled_from([None, None, Shift(size=9)]),
+        streaming=st.booleans(),
+    )
+    def submit(self, stem, tail, plan, pattern, drafter, key, priority, shift, streaming):
+        prompt = (self.stems[-stem % len(self.stems)] + tail)[: CONTEXT - 1]
+        constraint = pattern and Pattern(pattern)
+        plan = Plan(**plan, constraint=(lambda: constraint) if pattern else None)
+        terms = Terms(priority, None, shift, key)
+        job = Completion(self.batcher.setting, prompt, terms, plan)
+        job.streaming = streaming
+        if drafter == "auto":
+            job.drafter = self.batcher.speculator.drafter(job)
+        elif drafter:
+            job.drafter = UserDrafter(drafter, SIZE)
+        self.expected[job], self.streamed[job] = solo(prompt, plan, terms, CONTEXT, pattern), ""
+        self.stems.append(prompt + self.expected[job][0])
+        self.batcher.add(job)
+
+    @rule(stem=st.integers(0, 9), tail=tails, key=st.sampled_from(KEYS))
+    def score(self, stem, tail, key):
+        tokens = (self.stems[-stem % len(self.stems)] + tail)[:CONTEXT]
+        indexes = range(max(0, len(tokens) - len(tail)), len(tokens))
+
+        def read(index, row, *_):
+            return log_normaliser(row)
+
+        job = Evaluation(self.batcher.setting, tokens, Terms(key=key), indexes=indexes, read=read)
+        rows = (logits_for(tokens[: index + 1], key.adapters) for index in indexes)
+        self.expected[job] = list(map(log_normaliser, rows))
+        self.batcher.add(job)
+
+    @rule(count=st.sampled_from([1, 2, 5, 20]))
+    def step(self, count):
+        for _ in range(count):
+            if ready := self.batcher.ready():
+                self.batcher.step(ready)
+
+    @rule()
+    def read(self):
+        for job in self.streamed:
+            while job.mailbox.items:
+                event = job.mailbox.items.popleft()
+                self.streamed[job] += event.text if isinstance(event, TextEvent) else ""
+
+    @precondition(lambda self: self.batcher and self.batcher.jobs)
+    @rule(index=st.integers(0, 5))
+    def cancel(self, index):
+        job = self.batcher.jobs[index % len(self.batcher.jobs)]
+        self.cancelled.add(job)
+        self.batcher.fail([job], ClosedError)
+
+    @rule()
+    def evict(self):
+        self.batcher.cache.evict()
+
+    @rule()
+    def refuse_a_batch(self):
+        self.backend.refusals = int(not self.batcher._refused)
+
+    @invariant()
+    def cells_are_conserved(self):
+        memory = self.batcher.setting.memory
+        assert memory.ledger.used == self.backend.used
+        for slot in range(self.backend.slots):
+            tape = memory.residents.get(slot)
+            assert self.backend.tokens(slot) == (tape.tokens[: tape.computed] if tape else [])
+        owners = {job.tape for job in self.batcher.admission.running} | self.batcher.cache.entries
+        assert set(memory.residents.values()) <= owners
+
+    def teardown(self):
+        if not self.batcher:
+            return
+        for _ in range(200):
+            self.read()
+            drain(self.batcher)
+        assert not self.batcher.jobs
+        for job, expected in self.expected.items():
+            if job in self.cancelled:
+                assert isinstance(job.mailbox.outcome.exception(0), ClosedError)
+                continue
+            outcome = job.mailbox.outcome.result(0)
+            if isinstance(job, Evaluation):
+                assert list(job.mailbox.items) == expected
+                continue
+            assert (outcome.tokens, outcome.text, outcome.reason) == expected
+            assert not job.streaming or self.streamed[job] == outcome.text
+            assert job.plan.logprobs is None or [p.id for p in outcome.logprobs] == outcome.tokens
+        drafts = self.batcher.setting.stats.drafts
+        assert drafts.proposed == drafts.accepted + drafts.refuted + drafts.unused
+        self.batcher.cache.clear()
+        assert self.backend.used == self.batcher.setting.memory.ledger.used == 0
+
+
+TestRequests = Requests.TestCase
+TestRequests.settings = settings(stateful_step_count=40)
