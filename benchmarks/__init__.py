@@ -1,0 +1,1 @@
+"""Benchmarks of llamaloom against its peers. Run `python -m benchmarks --help`."""

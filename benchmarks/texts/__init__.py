@@ -1,0 +1,1 @@
+"""Seeded text for the jobs."""
