@@ -36,8 +36,10 @@ def _load() -> Any:
     callback = api.llama_log_callback(_log)
     _callbacks.append(callback)
     api.llama_log_set(callback, None)
-    # Native destructors may log after the interpreter has gone.
-    atexit.register(api.llama_log_set, ctypes.cast(0, api.llama_log_callback), None)
+    # Native destructors may log after the interpreter has gone. With no callback the engine would
+    # print to stderr, so it gets a function of its own that ignores its arguments.
+    silence = api.llama_log_callback(("llama_max_devices", api._lib))
+    atexit.register(api.llama_log_set, silence, None)
     api.llama_backend_init()
     return api
 
