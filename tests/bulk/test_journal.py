@@ -167,3 +167,12 @@ def test_resuming_takes_no_more_memory_for_more_rows(out):
             tracemalloc.stop()
 
     assert peak(6000) < peak(600) + 10_000
+
+
+def test_a_job_stored_in_version_1_is_resumed(out):
+    out.write_text('{"index": 1, "input": {"text": "é\\u20281"}, "text": "a"}\n', encoding="utf-8")
+    out.with_name("out.jsonl.job").write_text(
+        '{"format": "llamaloom-batch", "version": 1, "input": "d",'
+        ' "settings": {"model": "a", "prompt": "{text}"}}'
+    )
+    assert run(out, "resume") == [0, 2, 3, 4]

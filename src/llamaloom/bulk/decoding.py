@@ -37,7 +37,7 @@ _UNDECODED = re.compile("[\ud800-\udfff]")
 _NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\x00\x81\x8d\x8f\x90\x9d]")
 
 # "surrogateescape" gives up on bytes under 128, which UTF-16 errors contain.
-codecs.register_error("llamaloom-mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("llamaloom-mark", lambda error: ("\udcff", error.end))
 
 
 @dataclass(frozen=True, slots=True)

@@ -179,7 +179,7 @@ def _decode_record(line: bytes) -> dict[str, Any] | None:
         and type(record.get("index")) is int
         and record["index"] >= 0
         and "input" in record
-        and not record.keys().isdisjoint(("text", "value", "error"))
+        and not record.keys().isdisjoint(("text", "value", "embedding", "error"))
     )
     return record if whole else None
 

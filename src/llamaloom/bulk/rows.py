@@ -29,7 +29,7 @@ class Row:
     def cell(self, column: str) -> str:
         """The text in `column`. A JSON value that is not a string is written as JSON."""
         if isinstance(self.data, str):
-            raise InputError(self.error)
+            raise InputError(self.error or "The row cannot be read.")
         name = find_column(column, self.data)
         if name is None:
             raise InputError(

@@ -161,7 +161,7 @@ class NativeEncoder:
         address = ctypes.cast(pointer, ctypes.c_void_p).value
         if not address:
             raise ModelError("The model gives no hidden states, so it cannot embed or rerank.")
-        values = (ctypes.c_float * (rows * self.width)).from_address(address)
+        values: Any = (ctypes.c_float * (rows * self.width)).from_address(address)
         return np.frombuffer(values, np.float32).reshape(rows, self.width)
 
     def _create(self, capacity: int) -> None:

@@ -1,0 +1,101 @@
+"""The work that `batch` does for each row. It knows neither where rows come from nor go to."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from llamaloom.bulk.rows import Row
+from llamaloom.bulk.template import Template
+from llamaloom.errors import ClosedError, InputError, InsufficientMemoryError, ModelError
+
+if TYPE_CHECKING:
+    from llamaloom import LLM
+
+Record = dict[str, Any]
+
+
+def row_record(row: Row, **outcome: Any) -> Record:
+    """The output line for `row`."""
+    return {"index": row.index, "input": row.data, **outcome}
+
+
+def row_seed(seed: int, index: int) -> int:
+    """A row's seed, which is the same whenever and wherever the row is run."""
+    digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "big") >> 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """What to ask about each row. It is plain data, so it can be sent to another process."""
+
+    prompt: str
+    system: str | None = None
+    schema: Mapping[str, Any] | None = None
+    raw: bool = False
+    seed: int = 0
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The columns that the prompt names."""
+        return tuple(dict.fromkeys(Template.parse(self.prompt).columns))
+
+    def settings(self, model: str) -> dict[str, Any]:
+        """Everything that decides the answers, given the model's fingerprint."""
+        return {
+            "model": model,
+            "prompt": self.prompt,
+            "system": self.system,
+            "schema": self.schema,
+            "raw": self.raw,
+            "seed": self.seed,
+            **self.sampling,
+        }
+
+    def check(self, llm: LLM) -> None:
+        """Raise whatever would fail every row, such as a schema that cannot be enforced."""
+        for _ in self.answer(llm, ()):
+            pass
+        if not self.raw:
+            try:
+                llm.chat("?", system=self.system, max_tokens=0)
+            except ModelError as error:
+                raise ModelError(f"{error} With --raw, the prompt needs no template.") from error
+
+    def answer(self, llm: LLM, rows: Iterable[Row]) -> Iterator[Record]:
+        """One record for each row, in order. Rows are read only a bounded way ahead."""
+        from llamaloom import Request
+
+        template = Template.parse(self.prompt)
+        waiting: deque[tuple[Row, InputError | None]] = deque()
+
+        def requests() -> Iterator[Any]:
+            for row in rows:
+                try:
+                    prompt = template.render(row)
+                except InputError as error:
+                    # `map` refuses this item, which keeps the row's place and the read-ahead bound.
+                    waiting.append((row, error))
+                    yield None
+                else:
+                    waiting.append((row, None))
+                    yield Request(prompt, seed=row_seed(self.seed, row.index))
+
+        given = {"system": self.system, "schema": self.schema}
+        keywords: dict[str, Any] = {name: v for name, v in given.items() if v is not None}
+        for result in llm.map(requests(), template=not self.raw, **keywords, **self.sampling):
+            row, unreadable = waiting.popleft()
+            if isinstance(result.error, ClosedError | InsufficientMemoryError):
+                # The row is not at fault, so a resumed job must still find it to do.
+                raise result.error
+            if error := unreadable or result.error:
+                yield row_record(row, error=str(error))
+            elif self.schema is not None:
+                yield row_record(row, value=result.value)
+            else:
+                yield row_record(row, text=result.text, finish_reason=result.finish_reason)

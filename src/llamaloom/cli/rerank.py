@@ -1,0 +1,60 @@
+"""`llamaloom rerank`: the rows of a file, best first."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import click
+
+import llamaloom as ll
+from llamaloom.bulk.encoding import best_first, encode_rows
+from llamaloom.bulk.job import Record
+from llamaloom.bulk.journal import encode_record
+from llamaloom.bulk.sinks import whole_file
+from llamaloom.cli import rowjobs
+from llamaloom.cli.meter import Meter
+from llamaloom.cli.progress import progress_bars
+
+DEFAULT_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+
+@click.command()
+@click.option("--query", required=True, help="What the rows should answer.")
+@click.option("--top", type=click.IntRange(min=1), help="Keep only this many of the best rows.")
+@rowjobs.file_options
+@rowjobs.encoder_options(DEFAULT_MODEL)
+def command(**options: Any) -> None:
+    """Order the rows of INPUT by how well one column answers a query.
+
+    The output is JSON Lines, best first, with "index", "input", "score" and "logit". Rows that
+    failed come last, with "error".
+    """
+    rowjobs.check_text(query=options["query"])
+    source = rowjobs.open_source(options, (options["column"],))
+    if output := rowjobs.output_path(options):
+        rowjobs.refuse_existing(output, options)
+    survey = source.survey(note=rowjobs.Notes())
+    with progress_bars() as on_progress:
+        keywords = rowjobs.encoder_keywords(options)
+        reranker = ll.Reranker(options["source"], on_progress=on_progress, **keywords)
+    meter = Meter(survey.rows if survey else None, quiet=options["quiet"])
+
+    def encode(texts: list[str]) -> list[dict[str, Any]]:
+        ranked = reranker.rerank(options["query"], texts, truncate=options["truncate"])
+        return [{"score": r.score, "logit": r.logit} for r in sorted(ranked, key=lambda r: r.index)]
+
+    def records() -> Iterator[Record]:
+        rows = source.rows() if survey else source.rows(note=rowjobs.Notes())
+        for record in encode_rows(rows, options["column"], encode):
+            meter.count(record)
+            yield record
+
+    with reranker, whole_file(output) if output else nullcontext(sys.stdout.buffer) as stream:
+        with meter:
+            ordered = best_first(records(), options["top"])
+        stream.writelines(map(encode_record, ordered))
+        stream.flush()
+    meter.summarise()

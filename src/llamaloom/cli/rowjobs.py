@@ -1,0 +1,183 @@
+"""What `batch`, `embed` and `rerank` share: their input, their output and the loop between."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from llamaloom.bulk.job import Record
+from llamaloom.bulk.journal import Journal
+from llamaloom.bulk.reader import Source, Survey
+from llamaloom.bulk.rows import Row
+from llamaloom.bulk.sinks import Sink, Stream
+from llamaloom.cli.meter import Meter
+from llamaloom.errors import InputError
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+_Decorator = Callable[[Any], Any]
+_MOST_NOTES = 10
+
+resume_option = click.option("--resume", is_flag=True, help="Go on with a job that was stopped.")
+
+
+def file_options(command: _Command) -> _Command:
+    """Add the input and the output. `open_source` and `open_sink` collect them."""
+    file = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
+    return _apply(
+        command,
+        click.argument("input", type=file, default="-"),
+        click.option("-o", "--output", type=file, default="-", help="By default, standard output."),
+        click.option("--overwrite", is_flag=True, help="Replace the output if it exists."),
+        click.option(
+            "--format",
+            type=click.Choice(["jsonl", "csv", "tsv", "lines"]),
+            help="The input's format. By default, found from its name and content.",
+        ),
+        click.option("--encoding", help="The input's text encoding, such as shift_jis."),
+        click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary."),
+    )
+
+
+def encoder_options(default_model: str) -> _Decorator:
+    """Add the options of a command that runs an encoder."""
+    return lambda command: _apply(
+        command,
+        click.option(
+            "-m",
+            "--model",
+            "source",
+            metavar="SOURCE",
+            envvar="LLAMALOOM_MODEL",
+            default=default_model,
+            show_default=True,
+            show_envvar=True,
+            help="A GGUF file, a hub repository, or a folder of safetensors.",
+        ),
+        click.option("--column", default="text", show_default=True, help="The column to read."),
+        click.option("--truncate", is_flag=True, help="Cut a text that is past the limit."),
+        click.option("--max-length", type=click.IntRange(min=4), help="The limit, in tokens."),
+        click.option("--threads", type=click.IntRange(min=1), help="By default, all usable CPUs."),
+        click.option("--gpu-layers", type=click.IntRange(min=0), help="Layers on the GPU."),
+    )
+
+
+def encoder_keywords(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of `Embedder` and `Reranker` that the user gave."""
+    names = ("max_length", "threads", "gpu_layers")
+    return {name: options[name] for name in names if options[name] is not None}
+
+
+def check_text(**texts: str | None) -> None:
+    """Refuse an argument whose bytes the shell passed in another encoding."""
+    for name, text in texts.items():
+        try:
+            (text or "").encode()
+        except UnicodeEncodeError:
+            raise InputError(f"--{name} is not valid UTF-8. Check your locale.") from None
+
+
+class Notes:
+    """Prints what a reader guessed or skipped, up to a point."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def __call__(self, text: str) -> None:
+        self._count += 1
+        # A count of bad rows matters more than the skipped lines that came before it.
+        if self._count <= _MOST_NOTES or not text.startswith("Line "):
+            click.echo(f"Note: {text}", err=True)
+        elif self._count == _MOST_NOTES + 1:
+            click.echo("Note: Further notes on single lines are left out.", err=True)
+
+
+def open_source(options: Mapping[str, Any], columns: tuple[str, ...]) -> Source:
+    """The input that the options name."""
+    path = None if str(options["input"]) == "-" else options["input"]
+    if path is None and (sys.stdin is None or sys.stdin.isatty()):
+        raise InputError("There is no input. Name a file, or pipe rows in.")
+    if path is not None and not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    output = output_path(options)
+    with contextlib.suppress(OSError):
+        given = path.stat() if path else os.fstat(sys.stdin.fileno())
+        if output and output.is_file() and os.path.samestat(given, output.stat()):
+            raise InputError(f"{output} is both the input and the output. Choose another output.")
+    return Source(
+        path=path, columns=columns, format=options["format"], encoding=options["encoding"]
+    )
+
+
+def output_path(options: Mapping[str, Any]) -> Path | None:
+    """The output file, or None for standard output."""
+    path: Path = options["output"]
+    if str(path) in ("-", "/dev/stdout"):
+        return None
+    if not path.parent.is_dir():
+        raise InputError(f"The output's folder {path.parent} does not exist. Create it first.")
+    return path
+
+
+def refuse_existing(path: Path, options: Mapping[str, Any]) -> None:
+    """For an output that is written whole, and so cannot be resumed."""
+    if options.get("resume"):
+        raise InputError(f"{path} cannot be resumed. Write JSON Lines if you need --resume.")
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a regular file. Choose another output.")
+    if path.exists() and path.stat().st_size and not options["overwrite"]:
+        raise InputError(f"{path} already exists. Pass --overwrite to replace it.")
+
+
+@contextlib.contextmanager
+def open_sink(options: Mapping[str, Any]) -> Iterator[Sink]:
+    """The JSON Lines output that the options name. It is untouched until its `start`."""
+    path, resume, overwrite = output_path(options), options["resume"], options["overwrite"]
+    if resume and overwrite:
+        raise InputError("--resume and --overwrite contradict each other. Pass one of them.")
+    if path is not None and (path.is_file() or not path.exists()):
+        journal = Journal(path, "resume" if resume else "overwrite" if overwrite else "new")
+        with contextlib.closing(journal):
+            yield journal
+    elif resume:
+        raise InputError("Only a file can be resumed. Name it with -o.")
+    else:
+        with path.open("wb") if path else contextlib.nullcontext(sys.stdout.buffer) as stream:
+            yield Stream(stream)
+
+
+def run_job(
+    source: Source,
+    survey: Survey | None,
+    work: Callable[[Iterator[Row]], Iterator[Record]],
+    sink: Sink,
+    settings: Mapping[str, Any],
+    *,
+    quiet: bool,
+) -> None:
+    """Give `work` the rows that `sink` lacks, and write its records, in whatever order."""
+    rows = source.rows() if survey else source.rows(note=Notes())
+    pending = sink.start(settings, rows, digest=survey.digest if survey else None)
+    total = survey.rows if survey else None
+    meter = Meter(total, done=sink.finished, failed=sink.failed, quiet=quiet)
+    try:
+        with meter:
+            for record in work(pending):
+                if sink.write(record):
+                    meter.count(record)
+    except KeyboardInterrupt:
+        advice = " Run again with --resume to go on." if isinstance(sink, Journal) else ""
+        click.echo(f"Stopped after {sink.finished:,} rows.{advice}", err=True)
+        raise click.exceptions.Exit(130) from None
+    meter.summarise()
+
+
+def _apply(command: _Command, *decorators: _Decorator) -> _Command:
+    for decorator in reversed(decorators):
+        command = decorator(command)
+    return command
