@@ -2,15 +2,19 @@
 
 from llamaloom.api.adapters import Adapter
 from llamaloom.api.context import AsyncContext, Context
+from llamaloom.api.conversation import AsyncConversation, Conversation
+from llamaloom.api.embedder import AsyncEmbedder, Embedder
 from llamaloom.api.llm import LLM, AsyncLLM
 from llamaloom.api.mapping import Request
 from llamaloom.api.model import AsyncModel, Model, ModelInfo, SpecialTokens
 from llamaloom.api.predictions import Output, Prediction
+from llamaloom.api.reranker import AsyncReranker, Ranked, Reranker
 from llamaloom.api.results import Result, Usage
 from llamaloom.api.scoring import Score
 from llamaloom.api.sequence import AsyncSequence, Sequence
 from llamaloom.api.streams import AsyncStream, Stream
 from llamaloom.api.token_streams import AsyncTokenStream, Token, TokenStream
+from llamaloom.chat.overflow import drop_oldest
 from llamaloom.core.checkpoints import Checkpoints
 from llamaloom.core.events import (
     Event,
@@ -20,6 +24,7 @@ from llamaloom.core.events import (
     TokenLogprob,
     ToolCall,
     ToolCallEvent,
+    ToolResultEvent,
 )
 from llamaloom.core.penalties import Dry
 from llamaloom.core.sampling import Xtc
@@ -27,6 +32,7 @@ from llamaloom.core.scheduler import Demand
 from llamaloom.core.shift import Shift
 from llamaloom.core.stats import DraftStats, Meter, Stats, Timings
 from llamaloom.engine.drafters import Predictor
+from llamaloom.engine.encoding import EncoderStats
 from llamaloom.engine.threads import set_thread_limit
 from llamaloom.errors import (
     ClosedError,
@@ -48,8 +54,11 @@ __all__ = [
     "LLM",
     "Adapter",
     "AsyncContext",
+    "AsyncConversation",
+    "AsyncEmbedder",
     "AsyncLLM",
     "AsyncModel",
+    "AsyncReranker",
     "AsyncSequence",
     "AsyncStream",
     "AsyncTokenStream",
@@ -57,9 +66,12 @@ __all__ = [
     "ClosedError",
     "Context",
     "ContextOverflowError",
+    "Conversation",
     "Demand",
     "DraftStats",
     "Dry",
+    "Embedder",
+    "EncoderStats",
     "Error",
     "Event",
     "Grammar",
@@ -77,9 +89,11 @@ __all__ = [
     "Prediction",
     "Predictor",
     "Progress",
+    "Ranked",
     "ReasoningEvent",
     "Request",
     "RequestTimeoutError",
+    "Reranker",
     "Result",
     "Score",
     "Sequence",
@@ -96,7 +110,9 @@ __all__ = [
     "TokenStream",
     "ToolCall",
     "ToolCallEvent",
+    "ToolResultEvent",
     "Usage",
     "Xtc",
+    "drop_oldest",
     "set_thread_limit",
 ]

@@ -8,6 +8,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
+from llamaloom.api.conversation import AsyncConversation, Conversation, ConversationOptions, Input
 from llamaloom.api.flow import awaitable, blocking
 from llamaloom.api.llm_flows import LLMFlows
 from llamaloom.api.model import AsyncModel, LoadOptions, Model, Source, model_for
@@ -97,6 +98,12 @@ class LLM(LLMFlows, Resource):
     perplexity = blocking(LLMFlows._perplexity)
     clear_cache = blocking(LLMFlows._clear_cache)
 
+    def conversation(
+        self, messages: Input = (), **options: Unpack[ConversationOptions]
+    ) -> Conversation:
+        """Start a conversation, perhaps from `messages`. `chat`'s keywords hold for every turn."""
+        return Conversation(self._open_requests, messages, options)
+
     @property
     def _llm(self) -> LLM:
         return self
@@ -132,6 +139,12 @@ class AsyncLLM(LLMFlows, AsyncResource[LLM]):
     choose = awaitable(LLMFlows._choose)
     perplexity = awaitable(LLMFlows._perplexity)
     clear_cache = awaitable(LLMFlows._clear_cache)
+
+    def conversation(
+        self, messages: Input = (), **options: Unpack[ConversationOptions]
+    ) -> AsyncConversation:
+        """Start a conversation, perhaps from `messages`. `chat`'s keywords hold for every turn."""
+        return AsyncConversation(self._open_requests, messages, options)
 
     @property
     def _llm(self) -> LLM:

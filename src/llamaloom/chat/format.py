@@ -11,7 +11,7 @@ from llamaloom.chat import rewrites
 from llamaloom.chat.constraint import may_start_with_newline, reply_constraint
 from llamaloom.chat.dialect import Dialect, uses_tools
 from llamaloom.chat.families import GENERIC
-from llamaloom.chat.history import Message, normalize
+from llamaloom.chat.history import Message, normalize, normalize_message
 from llamaloom.chat.parser import ReplyParser
 from llamaloom.chat.pieces import Pieces
 from llamaloom.chat.reasoning import ReasoningStyle
@@ -108,11 +108,23 @@ class ChatFormat:
             choice=choice,
             parallel=bool(parallel_tool_calls) and not named,
             constrained=state is not None,
+            continues=bool(continue_final and history[-1]["content"]),
             skips_gap=not (reasons and state and may_start_with_newline(state, self._pieces)),
         )
         special = bool(self._pieces.controls_in("\0".join(shape.markers)))
         constraint = reply_constraint(shape, state, reasoning_budget, self._pieces, special=special)
         return PreparedChat(tokens, constraint, special, ReplyParser(shape))
+
+    def continued(self, begun: Mapping[str, Any], reply: Message) -> Message:
+        """The whole of a message that `reply` went on with, under `continue_final`."""
+        message = normalize_message(begun, "messages[-1]")
+        if style := self._plain.style:
+            (message,) = rewrites.split_reasoning([message], style)
+            if (content := message["content"].lstrip()).startswith(style.open):
+                message.update(content="", reasoning_content=content[len(style.open) :])
+        for key in reply.keys() - {"role"}:
+            message[key] = message.get(key, "") + reply[key]
+        return message
 
     def _prompt(
         self,

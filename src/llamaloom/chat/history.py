@@ -82,6 +82,18 @@ def normalize_message(given: Any, path: str) -> Message:
     return message
 
 
+def as_dicts(messages: Any) -> list[Message]:
+    """A user's text, one message or several as a new list. Dicts among them are not copied."""
+    if isinstance(messages, str):
+        return [{"role": "user", "content": messages}]
+    if isinstance(messages, Mapping) or hasattr(messages, "model_dump"):
+        messages = [messages]
+    if not isinstance(messages, Sequence) or isinstance(messages, bytes):
+        raise InputError(f"Expected text or messages, not {type(messages).__name__}.")
+    found = (_mapping(given, f"messages[{index}]") for index, given in enumerate(messages))
+    return [message if isinstance(message, dict) else dict(message) for message in found]
+
+
 def short_id(text: str) -> str:
     """An id of nine letters and digits, the only kind that Mistral's templates accept."""
     if len(text) == 9 and text.isascii() and text.isalnum():
@@ -91,7 +103,7 @@ def short_id(text: str) -> str:
 
 def _mapping(given: Any, path: str) -> Mapping[str, Any]:
     if hasattr(given, "model_dump"):
-        given = given.model_dump()
+        given = given.model_dump(exclude_none=True)
     if not isinstance(given, Mapping):
         raise InputError(f"{path} must be a dict, not {type(given).__name__}.")
     return given

@@ -13,7 +13,10 @@ Count = Callable[[list[Message]], int]
 Strategy = Callable[[list[Message], Count, int], list[Message] | Awaitable[list[Message]]]
 """Takes the messages, a way to count them and a limit, and returns the messages to go on with."""
 
-_INSTRUCTIONS = ("system", "developer")
+
+def is_instruction(message: Message) -> bool:
+    """Whether it is a system message, by either name."""
+    return message["role"] in ("system", "developer")
 
 
 def drop_oldest(messages: list[Message], count: Count, limit: int) -> list[Message]:
@@ -33,7 +36,7 @@ def drop_oldest(messages: list[Message], count: Count, limit: int) -> list[Messa
         return [
             message
             for index, message in enumerate(messages)
-            if index >= start or index == starts[-1] or roles[index] in _INSTRUCTIONS
+            if index >= start or index == starts[-1] or is_instruction(message)
         ]
 
     least = count(since(starts[-1]))

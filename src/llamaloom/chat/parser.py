@@ -173,7 +173,8 @@ class ReplyParser:
             yield from self._reader.expect(part)
 
     def _think(self, text: str) -> None:
-        if text := self._hold_space(text if self._reasoning else text.lstrip(_SPACE)):
+        begun = self._reasoning or self._shape.continues
+        if text := self._hold_space(text if begun else text.lstrip(_SPACE)):
             self._reasoning.append(text)
             self._events.append(ReasoningEvent(text))
 

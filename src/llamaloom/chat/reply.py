@@ -31,6 +31,8 @@ class ReplyShape:
     """Whether a grammar holds the answer. Calls then come in its place, never after it."""
     skips_gap: bool = True
     """Whether up to two newlines after the reasoning are layout rather than answer."""
+    continues: bool = False
+    """Whether the reply goes on with a started message, so that its first spaces count."""
 
     @property
     def answer_open(self) -> str:
