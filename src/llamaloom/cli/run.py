@@ -11,7 +11,7 @@ import click
 from llamaloom.api.llm import LLM
 from llamaloom.api.results import Result
 from llamaloom.cli import options as shared
-from llamaloom.cli.chat_markdown import printable
+from llamaloom.cli.escapes import printable
 from llamaloom.cli.progress import progress_bars
 from llamaloom.core.events import TextEvent
 from llamaloom.errors import InputError
