@@ -1,0 +1,169 @@
+"""`/v1/completions`."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Coroutine, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field
+
+import llamaloom as ll
+from llamaloom.server.bodies import Inputs, check_count
+from llamaloom.server.errors import Refusal, unsupported
+from llamaloom.server.exchange import Exchange
+from llamaloom.server.generation import Choice, Events, Json, answer
+from llamaloom.server.limits import MAX_LOGPROBS, Limits
+from llamaloom.server.logprobs import TextLogprobs
+from llamaloom.server.sampling import REFUSED, SamplingBody
+from llamaloom.server.service import Service
+
+
+class _CompletionBody(SamplingBody):
+    prompt: Inputs
+    suffix: str = ""
+    max_tokens: int = Field(16, ge=0)
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    best_of: int | None = None
+
+    parse_special: bool = True
+
+    aliases = {**SamplingBody.aliases, "max_completion_tokens": "max_tokens"}  # noqa: RUF012
+    refused = {**REFUSED, "tools": ([],), "top_logprobs": (0,)}  # noqa: RUF012
+
+    def check(self, limits: Limits) -> None:
+        super().check(limits)
+        check_count("prompt", len(self.prompt) * self.n, limits.max_inputs, "choices in all")
+        if self.best_of not in (None, self.n):
+            raise unsupported("best_of", "Ask for n choices with logprobs, and pick among them.")
+        if self.suffix and self.echo:
+            raise Refusal("echo does not go with suffix.", "echo")
+        if self.suffix and not all(isinstance(prompt, str) for prompt in self.prompt):
+            raise Refusal("suffix needs a prompt that is text, not token ids.", "suffix")
+
+
+@dataclass(frozen=True)
+class _Echo:
+    """A prompt to repeat. `scores` cover its tokens after the first."""
+
+    text: str
+    tokens: list[int]
+    scores: Sequence[ll.TokenLogprob] = ()
+
+
+async def completions(service: Service, exchange: Exchange) -> None:
+    """Continue one prompt or several."""
+    llm = service.llm.engine
+    body = await _CompletionBody.read(exchange, service.limits)
+    if body.suffix and llm.model.special_tokens.infill_middle is None:
+        raise unsupported("suffix", "This model has no fill-in-the-middle tokens.")
+    with service.llm.queue.place(len(body.prompt) * body.n, seats=llm.sequences):
+        echoes = await _echoes(llm, body) if body.echo else [None] * len(body.prompt)
+        choices = [
+            _Text(llm, body, prompt, echo, index)
+            for prompt, echo in zip(body.prompt, echoes, strict=True)
+            for index in range(body.n)
+        ]
+        await answer(service, exchange, body, choices)
+
+
+async def _echoes(llm: ll.AsyncLLM, body: _CompletionBody) -> list[_Echo]:
+    echoes = await asyncio.to_thread(lambda: [_echo(llm, body, one) for one in body.prompt])
+    if body.logprobs is None:
+        return echoes
+    pairs = [(echo.tokens[:1], [echo.tokens[1:]]) for echo in echoes]
+    scored = await llm.score_many(pairs, logprobs=body.logprobs, cache_salt=body.cache_salt)
+    return [
+        _Echo(echo.text, echo.tokens, _entries(score))
+        for echo, (score,) in zip(echoes, scored, strict=True)
+    ]
+
+
+def _echo(llm: ll.AsyncLLM, body: _CompletionBody, prompt: str | list[int]) -> _Echo:
+    model = llm.model
+    if isinstance(prompt, str):
+        add_bos = model.special_tokens.adds_bos or not prompt
+        tokens = model.tokenize(prompt, add_bos=add_bos, parse_special=body.parse_special)
+    else:
+        tokens = prompt
+    if not tokens:
+        raise Refusal("The prompt is empty. Give at least one token.", "prompt")
+    # Found here, a prompt that is too long costs the others in its list no scoring.
+    if len(tokens) + bool(body.max_tokens) > llm.context_size:
+        raise ll.ContextOverflowError(
+            f"The prompt has {len(tokens):,} tokens but the context holds {llm.context_size:,}"
+            f"{', with the output' if body.max_tokens else ''}."
+        )
+    text = prompt if isinstance(prompt, str) else model.detokenize(prompt, special=True)
+    return _Echo(text, tokens)
+
+
+def _entries(score: ll.Score) -> list[ll.TokenLogprob]:
+    tops = score.top or [()] * len(score.tokens)
+    return [ll.TokenLogprob(*row) for row in zip(score.tokens, score.logprobs, tops, strict=True)]
+
+
+class _Text(Choice):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(
+        self,
+        llm: ll.AsyncLLM,
+        body: _CompletionBody,
+        prompt: str | list[int],
+        echo: _Echo | None,
+        index: int,
+    ) -> None:
+        self._llm = llm
+        self._echo = echo
+        self._prompt: Any = echo.tokens if echo else prompt
+        self._suffix = body.suffix
+        self._keywords = body.keywords(index)
+        self._keywords.update(max_tokens=body.max_tokens, logprobs=body.logprobs)
+        if not body.suffix:
+            self._keywords["parse_special"] = body.parse_special
+        self._logprobs = None if body.logprobs is None else TextLogprobs(llm.model)
+        if echo and not body.max_tokens:
+            self.given_result = ll.Result(finish_reason="length", usage=ll.Usage(len(echo.tokens)))
+
+    def call(self) -> Coroutine[Any, Any, ll.Result]:
+        if self._suffix:
+            return self._llm.infill(self._prompt, self._suffix, **self._keywords)
+        return self._llm.complete(self._prompt, **self._keywords)
+
+    def events(self) -> Events:
+        if self._suffix:
+            return self._llm.stream_infill(self._prompt, self._suffix, **self._keywords)
+        return self._llm.stream_complete(self._prompt, **self._keywords)
+
+    def whole(self, result: ll.Result) -> Json:
+        text = self._repeat() + result.text
+        return self._part(text, result.logprobs or (), result.finish_reason)
+
+    def opening(self) -> Json | None:
+        return self._part(self._repeat()) if self._echo else None
+
+    def delta(self, event: ll.Event) -> Json | None:
+        return self._part(event.text, event.logprobs) if isinstance(event, ll.TextEvent) else None
+
+    def closing(self, result: ll.Result) -> Json:
+        return self._part("", (), result.finish_reason)
+
+    def logprob_count(self, result: ll.Result) -> int:
+        return super().logprob_count(result) + len(self._echo.scores if self._echo else ())
+
+    def _repeat(self) -> str:
+        if self._echo and self._logprobs:
+            self._logprobs.add_prompt(self._echo.text, self._echo.tokens[0], self._echo.scores)
+        return self._echo.text if self._echo else ""
+
+    def _part(
+        self, text: str, entries: Sequence[ll.TokenLogprob] = (), reason: str | None = None
+    ) -> Json:
+        if self._logprobs:
+            self._logprobs.add(entries)
+        logprobs = self._logprobs.take() if self._logprobs else None
+        return {"text": text, "logprobs": logprobs, "finish_reason": reason}

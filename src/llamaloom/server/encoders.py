@@ -1,0 +1,112 @@
+"""`/v1/embeddings` and `/v1/rerank`."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import secrets
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PlainValidator
+from pydantic_core import to_json
+
+from llamaloom.server.bodies import Body, Inputs, check_count
+from llamaloom.server.exchange import Exchange
+from llamaloom.server.limits import Limits
+from llamaloom.server.service import Service
+
+# More numbers than this are written out on a thread, so that streams go on meanwhile.
+_FEW_NUMBERS = 20_000
+
+
+class _EmbeddingBody(Body):
+    input: Inputs
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1)
+
+    input_type: Literal["document", "query"] = "document"
+    truncate: bool = False
+
+    refused = {  # noqa: RUF012
+        **dict.fromkeys(("truncate_prompt_tokens", "task", "instruction"), ()),
+        **dict.fromkeys(("normalize", "normalized", "add_special_tokens"), (True,)),
+        "embd_normalize": (2,),
+    }
+
+    def check(self, limits: Limits) -> None:
+        check_count("input", len(self.input), limits.max_inputs)
+
+
+def _documents(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        texts = [item.get("text") if isinstance(item, dict) else item for item in value]
+        if all(isinstance(text, str) for text in texts):
+            return texts
+    raise ValueError('Input should be a list of texts, or of objects with a "text"')
+
+
+class _RerankBody(Body):
+    query: str
+    documents: Annotated[list[str], PlainValidator(_documents)]
+    top_n: int | None = Field(None, ge=1)
+    return_documents: bool = True
+    truncate: bool = False
+
+    aliases = {"top_k": "top_n", "truncation": "truncate"}  # noqa: RUF012
+    refused = {  # noqa: RUF012
+        **dict.fromkeys(("max_tokens_per_doc", "truncate_prompt_tokens", "instruction"), ()),
+        "max_chunks_per_doc": (1,),
+        "rank_fields": (["text"], []),
+        "raw_scores": (False,),
+    }
+
+    def check(self, limits: Limits) -> None:
+        check_count("documents", len(self.documents), limits.max_inputs)
+
+
+async def embeddings(service: Service, exchange: Exchange) -> None:
+    """Turn texts into unit vectors."""
+    embedder, name = service.embedder.engine, service.embedder.name
+    body = await _EmbeddingBody.read(exchange, service.limits)
+    with service.embedder.queue.place():
+        tokens = await embedder.tokenize(body.input, role=body.input_type, truncate=body.truncate)
+        vectors = await embedder.embed(tokens, dimensions=body.dimensions)
+    packed = body.encoding_format == "base64"
+
+    def row(index: int) -> bytes:
+        vector = vectors[index]
+        value = base64.b64encode(vector.astype("<f4").tobytes()) if packed else vector.tolist()
+        return to_json({"object": "embedding", "index": index, "embedding": value})
+
+    def write() -> bytes:
+        # Row by row, because one call would hold the interpreter's lock throughout.
+        head = to_json({"object": "list", "model": name, "usage": _usage(sum(map(len, tokens)))})
+        return b'%b,"data":[%b]}' % (head[:-1], b",".join(map(row, range(len(vectors)))))
+
+    await exchange.reply(await asyncio.to_thread(write) if vectors.size > _FEW_NUMBERS else write())
+
+
+async def rerank(service: Service, exchange: Exchange) -> None:
+    """Order documents by how well they answer a query."""
+    reranker, name = service.reranker.engine, service.reranker.name
+    body = await _RerankBody.read(exchange, service.limits)
+    with service.reranker.queue.place():
+        ranked = await reranker.rerank(body.query, body.documents, truncate=body.truncate)
+    results = [
+        {"index": one.index, "relevance_score": one.score}
+        | ({"document": {"text": body.documents[one.index]}} if body.return_documents else {})
+        for one in ranked[: body.top_n]
+    ]
+    await exchange.reply(
+        {
+            "id": f"rerank-{secrets.token_hex(12)}",
+            "object": "list",
+            "model": name,
+            "results": results,
+            "usage": _usage(sum(one.token_count for one in ranked)),
+        }
+    )
+
+
+def _usage(tokens: int) -> dict[str, int]:
+    return {"prompt_tokens": tokens, "total_tokens": tokens}

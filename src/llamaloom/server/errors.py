@@ -1,0 +1,81 @@
+"""Errors in OpenAI's shape, with OpenAI's statuses."""
+
+from __future__ import annotations
+
+import logging
+import re
+from typing import Any
+
+import llamaloom as ll
+
+_logger = logging.getLogger("llamaloom")
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
+_STATUSES: dict[type[ll.Error], tuple[int, str | None]] = {
+    ll.InputError: (400, None),
+    ll.GrammarError: (400, "invalid_grammar"),
+    ll.ModelError: (400, "unsupported_by_model"),
+    ll.RequestTimeoutError: (504, "timeout"),
+    ll.InsufficientMemoryError: (503, "insufficient_memory"),
+}
+
+
+class Refusal(Exception):
+    """The answer to a request that is not served. `param` names the field at fault."""
+
+    def __init__(
+        self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.param, self.status, self.code = param, status, code
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """What goes with the status."""
+        return _HEADERS.get(self.status, {})
+
+    def body(self) -> dict[str, Any]:
+        """The JSON that OpenAI's clients read."""
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {
+            "error": {
+                # A message may quote the request, at any length and in any encoding.
+                "message": str(self)[:2000].encode(errors="replace").decode(),
+                "type": _TYPES.get(self.status, kind),
+                "param": self.param and self.param[:200],
+                "code": self.code,
+            }
+        }
+
+
+def unsupported(name: str, remedy: str = "Leave it out.") -> Refusal:
+    """For a field that would change the answer and cannot be honoured."""
+    return Refusal(f"{name} is not supported. {remedy}", name, code="unsupported_parameter")
+
+
+def queue_full() -> Refusal:
+    """For a request that finds no room to wait."""
+    return Refusal("The queue is full. Try again shortly.", status=429, code="queue_full")
+
+
+def refusal_for(error: Exception) -> Refusal:
+    """What the client is told about `error`. One that is not expected is logged, and not shown."""
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, ll.OverloadedError):
+        return queue_full()
+    if isinstance(error, ll.ClosedError):
+        return Refusal("The model has been closed.", status=503, code="model_closed")
+    if isinstance(error, ll.ContextOverflowError):
+        # The library's remedy names Python keywords, which a client cannot pass.
+        cause = re.split(r"(?<=\.) ", str(error), maxsplit=1)[0]
+        return Refusal(f"{cause} Shorten the input.", code="context_length_exceeded")
+    for kind, (status, code) in _STATUSES.items():
+        if isinstance(error, kind):
+            return Refusal(str(error), status=status, code=code)
+    _logger.error("A request failed.", exc_info=error)
+    return Refusal("The server failed on this request. Its log has the cause.", status=500)

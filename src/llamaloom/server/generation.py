@@ -1,0 +1,180 @@
+"""Runs a request's choices, and sends them whole or as a stream."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import Any, ClassVar, TypeAlias
+
+from pydantic_core import to_json
+
+import llamaloom as ll
+from llamaloom.server.exchange import Exchange
+from llamaloom.server.sampling import SamplingBody
+from llamaloom.server.service import Service
+
+Json: TypeAlias = dict[str, Any]
+Events: TypeAlias = "ll.AsyncStream[ll.Event, ll.Result]"
+# More log-probabilities than this are written out on a thread, so that streams go on meanwhile.
+_FEW_LOGPROBS = 128
+
+
+class Choice:
+    """One generation, and its form on the wire. The index is added to what it returns."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    given_result: ll.Result | None = None
+    """The result of a choice that has nothing to generate."""
+
+    def call(self) -> Coroutine[Any, Any, ll.Result]:
+        """Generate, with no events."""
+        raise NotImplementedError
+
+    def events(self) -> Events:
+        """Generate, as a stream."""
+        raise NotImplementedError
+
+    def whole(self, result: ll.Result) -> Json:
+        """The choice in an answer that is not streamed."""
+        raise NotImplementedError
+
+    def opening(self) -> Json | None:
+        """The choice in a stream's first chunk."""
+        raise NotImplementedError
+
+    def delta(self, event: ll.Event) -> Json | None:
+        """The choice in the chunk for `event`."""
+        raise NotImplementedError
+
+    def closing(self, result: ll.Result) -> Json:
+        """The choice in its last chunk."""
+        raise NotImplementedError
+
+    def logprob_count(self, result: ll.Result) -> int:
+        """How many tokens `whole` lists."""
+        return len(result.logprobs or ())
+
+
+async def answer(
+    service: Service, exchange: Exchange, body: SamplingBody, choices: Sequence[Choice]
+) -> None:
+    """Run `choices`, of which each prompt has `body.n` in a row."""
+    first = choices[0]
+    head = {
+        "id": f"{first.id_prefix}-{secrets.token_hex(12)}",
+        "object": first.chunk_object if body.stream else first.whole_object,
+        "created": int(time.time()),
+        "model": service.llm.name,
+    }
+    chunks = _Chunks(exchange, head, bool(body.stream_options.include_usage))
+    if len(choices) == 1 and not body.stream:
+        results = [first.given_result or await _result(first.call())]
+    else:
+        results = await _run_all(choices, chunks if body.stream else None)
+    for choice, result in zip(choices, results, strict=True):
+        if choice.given_result is None:
+            service.metrics.observe(result)
+    usage = _usage(results, body.n)
+    if body.stream:
+        return await chunks.finish(usage)
+
+    def write() -> bytes:
+        wholes = [{"index": i, **choices[i].whole(result)} for i, result in enumerate(results)]
+        return to_json({**head, "choices": wholes, "usage": usage})
+
+    listed = sum(choices[i].logprob_count(result) for i, result in enumerate(results))
+    return await exchange.reply(
+        await asyncio.to_thread(write) if listed > _FEW_LOGPROBS else write()
+    )
+
+
+class _Chunks:
+    """Writes a stream's chunks. What they all share is encoded once."""
+
+    def __init__(self, exchange: Exchange, head: Json, with_usage: bool) -> None:
+        self.exchange = exchange
+        self._head = head
+        self._with_usage = with_usage
+        shared = {**head, "usage": None} if with_usage else head
+        self._before = to_json(shared)[:-1] + b',"choices":[{"index":'
+
+    async def send(self, index: int, choice: Json | None) -> None:
+        if choice is not None:
+            await self.exchange.event(b"%b%d,%b]}" % (self._before, index, to_json(choice)[1:]))
+
+    async def finish(self, usage: Json) -> None:
+        if self._with_usage:
+            await self.exchange.event(to_json({**self._head, "choices": [], "usage": usage}))
+
+
+async def _run_all(choices: Sequence[Choice], chunks: _Chunks | None) -> list[ll.Result]:
+    async with AsyncExitStack() as stack:
+        # One at a time: a prompt that is refused has then been tokenized once, not n times.
+        streams = [
+            None if choice.given_result else await stack.enter_async_context(choice.events())
+            for choice in choices
+        ]
+        if chunks:
+            await chunks.exchange.stream()
+
+        async def follow(index: int) -> ll.Result:
+            choice, stream = choices[index], streams[index]
+            if chunks:
+                await chunks.send(index, choice.opening())
+            result = choice.given_result or await _result(relay(index, stream))
+            if chunks:
+                await chunks.send(index, choice.closing(result))
+            return result
+
+        async def relay(index: int, stream: Events | None) -> ll.Result:
+            assert stream is not None
+            async for event in stream:
+                if chunks:
+                    await chunks.send(index, choices[index].delta(event))
+            return stream.result
+
+        return await _together(follow, range(len(choices)))
+
+
+async def _together(
+    function: Callable[[int], Coroutine[Any, Any, ll.Result]], indexes: Iterable[int]
+) -> list[ll.Result]:
+    """Like `gather`, but no task outlives a failure."""
+    tasks = [asyncio.ensure_future(function(index)) for index in indexes]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise
+
+
+async def _result(generation: Coroutine[Any, Any, ll.Result]) -> ll.Result:
+    """Output that was cut off is an error in the library, and an answer over HTTP."""
+    try:
+        return await generation
+    except (ll.IncompleteError, ll.ContextOverflowError) as error:
+        if not isinstance(error.result, ll.Result):
+            raise
+        return replace(error.result, finish_reason="length")
+
+
+def _usage(results: Sequence[ll.Result], n: int) -> Json:
+    """A prompt counts once, and as cached only where none of its choices computed it."""
+    groups = [[r.usage for r in results[start : start + n]] for start in range(0, len(results), n)]
+    prompt = sum(group[0].prompt_tokens for group in groups)
+    cached = sum(min(usage.cached_tokens for usage in group) for group in groups)
+    completion = sum(result.usage.completion_tokens for result in results)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }

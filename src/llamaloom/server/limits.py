@@ -1,0 +1,34 @@
+"""How much the server takes on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from llamaloom.core import checks
+
+MAX_NESTING = 128
+MAX_LOGPROBS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The server's limits. A request past one of them gets a 4xx before any model runs."""
+
+    max_body_bytes: int = 8 << 20
+    """The size of a request's body."""
+    max_schema_bytes: int = 128 << 10
+    """The size of one schema, tool definition or grammar."""
+    max_n: int = 128
+    """The choices for one prompt."""
+    max_inputs: int = 2048
+    """The messages, texts, documents, or prompts times `n`, in one request."""
+    max_queue: int = 256
+    """The generations that may wait for a sequence, and the requests that wait for an encoder."""
+    stall_seconds: float = 60.0
+    """How long a client may send nothing of its body, or read nothing of its answer."""
+
+    def __post_init__(self) -> None:
+        for name in ("max_body_bytes", "max_schema_bytes", "max_n", "max_inputs"):
+            checks.integer(name, getattr(self, name), 1)
+        checks.integer("max_queue", self.max_queue, 0)
+        checks.number("stall_seconds", self.stall_seconds, 0.001)

@@ -1,0 +1,141 @@
+"""The fields that chat and text completions share, as the library's keywords."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PlainValidator
+
+from llamaloom.server.bodies import Body, Fields, check_count, check_schema
+from llamaloom.server.errors import Refusal
+from llamaloom.server.limits import Limits
+
+_TOKEN_ID = re.compile(r"-?[0-9]{1,18}")
+_SAME_NAME = (
+    "temperature",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repeat_penalty",
+    "stop",
+    "logit_bias",
+    "ignore_eos",
+    "cache_salt",
+    "regex",
+)
+_EMPTY: tuple[Any, ...] = ([], {}, "")
+# OpenAI's, then those that clients of llama-server, vLLM and Ollama send.
+REFUSED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("audio", "moderation", "web_search_options"), ()),
+    "modalities": (["text"], []),
+    "verbosity": ("medium",),
+    "functions": _EMPTY,
+    "function_call": ("none",),
+    **dict.fromkeys(("typical_p", "tfs_z", "length_penalty"), (1,)),
+    **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
+    **dict.fromkeys(("top_a", "min_tokens", "min_keep", "n_probs", "n_indent"), (0,)),
+    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), (False,)),
+    **dict.fromkeys(
+        ("add_generation_prompt", "skip_special_tokens", "add_special_tokens"), (True,)
+    ),
+    **dict.fromkeys(("n_predict", "top_n_sigma"), (-1,)),
+    **dict.fromkeys(("truncate_prompt_tokens", "prompt_logprobs", "repeat_last_n", "think"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("json_schema", "structured_outputs", "reasoning", "prompt_embeds"), ()),
+    **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "bad_words", "samplers"), _EMPTY),
+    **dict.fromkeys(("chat_template", "documents", "lora", "logits_processors"), _EMPTY),
+    **dict.fromkeys(("format", "options", "system", "images"), _EMPTY),
+}
+
+
+def _stops(value: Any) -> list[str]:
+    stops = value if isinstance(value, list) else [value]
+    if not all(isinstance(stop, str) for stop in stops):
+        raise ValueError("Input should be text or a list of texts")
+    return [stop for stop in stops if stop]
+
+
+def _bias(value: Any) -> dict[int, float]:
+    if not isinstance(value, dict) or not all(
+        _TOKEN_ID.fullmatch(key) and type(amount) in (int, float) and -100 <= amount <= 100
+        for key, amount in value.items()
+    ):
+        raise ValueError("Input should map token ids to numbers from -100 to 100")
+    return {int(key): -math.inf if amount == -100 else amount for key, amount in value.items()}
+
+
+class _StreamOptions(Fields):
+    include_usage: bool | None = None
+
+
+class _JsonSchema(Fields):
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class _ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema | None = None
+    # llama-server's clients put a schema here.
+    definition: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class SamplingBody(Body):
+    """A request that generates. The defaults are OpenAI's, not the library's."""
+
+    n: int = Field(1, ge=1)
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: float = Field(1.0, ge=0, le=1)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64)
+    stop: Annotated[list[str] | None, PlainValidator(_stops)] = None
+    logit_bias: Annotated[dict[int, float] | None, PlainValidator(_bias)] = None
+    response_format: _ResponseFormat | None = None
+
+    top_k: int = Field(0, ge=-1, lt=1 << 31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repeat_penalty: float | None = Field(None, ge=0.001, le=1000)
+    ignore_eos: bool | None = None
+    cache_salt: str | None = Field(None, max_length=1024)
+    grammar: str | None = None
+    regex: str | None = None
+
+    aliases = {"repetition_penalty": "repeat_penalty"}  # noqa: RUF012
+
+    def check(self, limits: Limits) -> None:
+        check_count("n", self.n, limits.max_n, "choices")
+        constraints = {"response_format": self._schema(), "grammar": self.grammar or None}
+        constraints["regex"] = self.regex
+        given = {name: value for name, value in constraints.items() if value is not None}
+        if len(given) > 1:
+            raise Refusal(f"{' and '.join(given)} were given together. Give one.", [*given][1])
+        for name, value in given.items():
+            check_schema(name, value, limits)
+
+    def keywords(self, choice: int) -> dict[str, Any]:
+        """The keywords for one of a prompt's `n` choices. Each has a seed of its own."""
+        seed = self.seed
+        return {
+            **{name: getattr(self, name) for name in _SAME_NAME},
+            "grammar": self.grammar or None,
+            "top_k": max(self.top_k, 0),
+            "penalty_window": "output",
+            "schema": self._schema(),
+            "seed": (seed + choice) % (1 << 64) if seed is not None and choice else seed,
+        }
+
+    def _schema(self) -> dict[str, Any] | None:
+        shape = self.response_format
+        if shape is None or shape.type == "text":
+            return None
+        if shape.json_schema:
+            return shape.json_schema.definition
+        if shape.definition is None and shape.type == "json_schema":
+            name = "response_format.json_schema"
+            raise Refusal(f"{name} is required.", name, code="missing_required_parameter")
+        return {"type": "object"} if shape.definition is None else shape.definition
