@@ -209,6 +209,32 @@ def test_forced_tokens_are_the_models_own(real_vocabulary, name, layout):
         assert forced >= 15
 
 
+@pytest.mark.parametrize("name", VOCABULARIES)
+def test_a_token_is_joined_with_forced_text_as_the_tokenizer_would(real_vocabulary, name):
+    vocabulary = real_vocabulary(name)
+    ids = {vocabulary.piece(token): token for token in range(vocabulary.size)}
+
+    def joined(written, piece, layout="compact"):
+        state = Grammar.json_schema(PERSON, layout=layout).start(vocabulary)
+        for token in continuation(vocabulary, written):
+            state.advance(token)
+        forced = state.forced()
+        token = state.joined(ids[piece])
+        assert state.allows(token) and state.forced() == forced
+        return vocabulary.piece(token)
+
+    assert joined('{"full_name":"Ada', b'",') == joined('{"full_name":"Ada', b'"') == b'","'
+    assert joined('{"full_name": "Ada', b'",', "spaced") == b'",'
+    assert joined('{"full_name":"Ada', b" Love") == b" Love"
+
+
+def test_part_of_a_character_and_named_tokens_are_not_joined():
+    state = advanced(Grammar.choice(["éa", "èb"]), b"\xc3")
+    assert state.joined(0xA9) == 0xA9
+    state = Grammar.lark(f"start: /[ab]/ <[{CALL}]> | <[{THINK}]>").start(BYTES)
+    assert [state.joined(token) for token in (97, THINK, EOS, 122)] == [97, THINK, EOS, 122]
+
+
 def test_forced_text_gets_no_sentencepiece_space(real_vocabulary):
     vocabulary = real_vocabulary("llama-spm")
     for text in ("Hello world", " Hello world", "\nHello"):

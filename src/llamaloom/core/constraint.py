@@ -14,6 +14,9 @@ class Constraint(Protocol):
 
     Only committed tokens are passed to `advance`, so a constraint never has to roll back.
     The engine calls these methods between batches: they must be quick.
+
+    It may also have `joined(token) -> int`, which swaps a sampled token for a longer one that
+    takes in the start of the text forced after it.
     """
 
     def allows(self, token: int) -> bool:

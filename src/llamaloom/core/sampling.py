@@ -86,7 +86,7 @@ def choose(
         best = int(logits.argmax())
     _check_best(float(logits[best]), raw, constrained=mask is not None)
     if plain:
-        return Choice(best)
+        return Choice(_joined(best, logits, constraint))
     if greedy:
         ids = np.flatnonzero(logits > -np.inf)
         weights, token = _softmax(logits[ids]), best
@@ -98,7 +98,7 @@ def choose(
         token = int(ids[cumulative.searchsorted(draw, side="right")])
     order = np.argsort(-weights, kind="stable") if probabilities else None
     return Choice(
-        token,
+        _joined(token, logits, constraint),
         float(weights[ids.searchsorted(token)]) if confidence else None,
         None
         if order is None
@@ -123,6 +123,12 @@ def token_logprob(raw: Logits, token: int, top: int) -> TokenLogprob:
 def likeliest(raw: Logits, count: int) -> list[int]:
     """The `count` tokens with the highest logits, best first."""
     return list(map(int, _best(raw, count))) if count else []
+
+
+def _joined(token: int, logits: Logits, constraint: Constraint | None) -> int:
+    join = getattr(constraint, "joined", None)
+    longer: int = join(token) if join else token
+    return longer if logits[longer] > -np.inf else token
 
 
 def _adjusted(

@@ -96,6 +96,21 @@ class GrammarState:
         """The tokens that must come next, without advancing. Never an end token."""
         return self._forced.copy()
 
+    def joined(self, token: int) -> int:
+        """`token`, or the longer one that the tokenizer makes of it and the text forced after it.
+
+        A model that expects a space picks `":`, and compact JSON then forces `"`. The model has
+        only ever seen that text as `":"`, and after the two tokens it writes far worse.
+        """
+        token = self._checked(token)
+        if self._forced or token in self._tokenizer.end_tokens:
+            return token
+        following = self._forced_after(token)
+        if not following:
+            return token
+        longer = self._tokenizer.joined(token, following)
+        return longer if longer != token and self.allows(longer) else token
+
     def advance(self, token: int) -> None:
         """Move past `token`. Raises `GrammarError`, and stays in place, if it breaks the grammar.
 
@@ -120,6 +135,12 @@ class GrammarState:
             del self._forced[0]
         else:
             self._forced = self._find_forced()
+
+    def _forced_after(self, token: int) -> bytes:
+        ahead = self._matcher.deep_copy()
+        if not ahead.try_consume_tokens([token]) or ahead.is_stopped():
+            return b""
+        return ahead.compute_ff_bytes()
 
     def _find_forced(self) -> list[int]:
         if self._matcher.is_stopped():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import weakref
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -12,6 +13,8 @@ from llamaloom.errors import Error
 
 if TYPE_CHECKING:
     from llamaloom.core.vocabulary import Vocabulary
+
+_LOOKAHEAD = 64
 
 
 class Tokenizer:
@@ -29,10 +32,22 @@ class Tokenizer:
         # A token without bytes can be asked for by its id, but never matches text.
         for token in (*vocabulary.control_tokens.values(), *self.end_tokens):
             pieces[token] = b""
-        encoder = _Encoder(vocabulary, pieces, self.end)
+        self._encoder = encoder = _Encoder(vocabulary, pieces, self.end)
         # Each of these calls holds the GIL. Made apart, they let the engine take a step between.
         plain = llguidance.LLTokenizer(llguidance.TokenizerWrapper(encoder), slices=[])
         self.native = plain.with_slices(llguidance.LLTokenizer.general_slices())
+
+    def joined(self, token: int, following: bytes) -> int:
+        """The first of the model's own tokens for `token` and `following`, if that is longer."""
+        pieces = self._encoder.tokens
+        # 0xFF introduces a token that the grammar names.
+        text = pieces[token] + following[:_LOOKAHEAD].partition(b"\xff")[0]
+        try:
+            _, whole = codecs.utf_8_decode(text)
+        except UnicodeDecodeError:
+            return token
+        first = self._encoder(text[:whole])[:1]
+        return first[0] if first and 0 < len(pieces[token]) < len(pieces[first[0]]) else token
 
 
 class _Encoder:
