@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 import time
+from random import Random
 
 import pytest
 
@@ -191,3 +192,15 @@ def test_row_seeds_and_input_digests_stay_as_stored_jobs_expect(tmp_path):
     digest = Source(path=tmp_path / "rows.txt", columns=("text",)).survey().digest
     assert digest == hashlib.sha256(b'{"text": "a"}\n').hexdigest()
     assert row_seed(3, 7) == 8489369395146102906
+
+
+def test_the_cache_does_not_grow_with_the_rows_of_a_job(model):
+    task, random = Task(prompt="{text}", raw=True, sampling={"max_tokens": 1}), Random(0)
+    with ll.LLM(model, threads=1, sequences=2) as llm:
+
+        def bytes_after(count):
+            rows = (Row(n, {"text": f"{random.getrandbits(128):032x}"}) for n in range(count))
+            assert sum("text" in record for record in task.answer(llm, rows)) == count
+            return llm.stats().cache_bytes
+
+        assert bytes_after(250) == pytest.approx(bytes_after(150), rel=0.05)

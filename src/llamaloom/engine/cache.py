@@ -14,6 +14,8 @@ from llamaloom.engine.memory import Memory
 from llamaloom.engine.tape import Key, Tape
 
 _WORTH_PARKING = 16
+# Without this bound, a bulk job's rows would fill host memory, and slow every step that trims it.
+_MOST_PARKED_UNUSED = 128
 # Loading this many parked positions takes about as long as computing one.
 _LOADS_PER_TOKEN = 128
 
@@ -106,12 +108,15 @@ class PrefixCache:
     def _trim(self, keep: Tape | None) -> None:
         """Fit the byte limit. Entries that carry on from one another share their checkpoints."""
         seen: set[int] = set()
-        self.host_bytes = 0
+        self.host_bytes = unused = 0
         holders = [tape for tape in self.entries if tape.parked or tape.checkpoints]
         for tape in sorted(holders, key=lambda tape: (tape is not keep, -tape.used_at)):
             states = [part.state for part in (tape.parked, *tape.checkpoints) if part]
             size = sum(len(state) for state in states if id(state) not in seen)
-            if self.host_bytes + size > self._byte_limit and tape is not keep:
+            one_off = tape.parked is not None and not tape.continued
+            unused += one_off
+            surplus = one_off and unused > _MOST_PARKED_UNUSED
+            if (surplus or self.host_bytes + size > self._byte_limit) and tape is not keep:
                 self._drop(tape)
             else:
                 seen.update(map(id, states))
