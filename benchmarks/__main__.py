@@ -48,8 +48,8 @@ def _parse_options(_context: Any, _parameter: Any, pairs: tuple[str, ...]) -> di
 @click.option(
     "--side-pairs",
     type=click.IntRange(min=0),
-    default=2,
-    help="Rounds of the slow side comparisons, unless --against names them. [2]",
+    default=1,
+    help="Rounds of the slow side comparisons, unless --against names them. [1]",
 )
 @click.option("--seed", default=0, help="Selects the first round's text. [0]")
 @click.option("--threads", type=click.IntRange(min=1), help="For every contestant. [all usable]")

@@ -28,6 +28,7 @@ class Cost:
     """One run of the command, from its start to its exit."""
 
     seconds: float
+    cpu_seconds: float
     peak_mib: float
 
 
@@ -36,9 +37,9 @@ def measure(model: Path, rows: int, folder: Path) -> Cost:
     source, output, random = folder / f"{rows}.jsonl", folder / f"{rows}.out.jsonl", Random(0)
     with source.open("w") as file:
         for _ in range(rows):
-            print(json.dumps({"text": f"{random.getrandbits(32):08x}"}), file=file)
+            print(json.dumps({"text": f"{random.getrandbits(80):020x}"}), file=file)
     command = [sys.executable, "-m", "llamaloom", "batch", source, "-o", output, "-m", model]
-    command += ["--prompt", "{text}", "--max-tokens", "2", "--threads", "1", "--quiet"]
+    command += ["--prompt", "{text}", "--raw", "--max-tokens", "1", "--threads", "1", "--quiet"]
     began = time.perf_counter()
     child = subprocess.Popen(command)
     _, status, usage = os.wait4(child.pid, 0)
@@ -53,25 +54,32 @@ def measure(model: Path, rows: int, folder: Path) -> Cost:
         )
     if answered != rows:
         raise SystemExit(f"Only {answered:,} of {rows:,} rows were answered.")
-    return Cost(seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+    peak_mib = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return Cost(seconds, usage.ru_utime + usage.ru_stime, peak_mib)
 
 
 def main() -> None:
-    """Print the table, and fail if either ratio is over the tolerance."""
+    """Print the table, and fail if any ratio is over the tolerance."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, nargs=2, default=[10_000, 100_000], metavar="N")
     sizes = parser.parse_args().rows
     with tempfile.TemporaryDirectory() as scratch:
         model = write_model(Path(scratch) / "tiny.gguf")
         # Left in, start-up would make the smaller job look slower and so hide a slowdown.
-        start = measure(model, 1, Path(scratch)).seconds
+        start = measure(model, 1, Path(scratch))
         costs = [measure(model, rows, Path(scratch)) for rows in sizes]
-    per_row = [(cost.seconds - start) / rows for cost, rows in zip(costs, sizes, strict=True)]
-    print(f"Start-up: {start:.2f} s\n\n| Rows | ms per row | Peak memory, MiB |\n|---|---|---|")
-    for rows, seconds, cost in zip(sizes, per_row, costs, strict=True):
-        print(f"| {rows:,} | {1000 * seconds:.3f} | {cost.peak_mib:.1f} |")
-    ratios = per_row[1] / per_row[0], costs[1].peak_mib / costs[0].peak_mib
-    print(f"| Ratio | {ratios[0]:.2f} | {ratios[1]:.2f} |")
+    table = [
+        (
+            1000 * (cost.seconds - start.seconds) / rows,
+            1000 * (cost.cpu_seconds - start.cpu_seconds) / rows,
+            cost.peak_mib,
+        )
+        for cost, rows in zip(costs, sizes, strict=True)
+    ]
+    ratios = [large / small for small, large in zip(*table, strict=True)]
+    print("| Rows | ms per row | CPU ms per row | Peak memory, MiB |\n|---|---|---|---|")
+    for name, values in zip([*map("{:,}".format, sizes), "Ratio"], [*table, ratios], strict=True):
+        print(f"| {name} | {' | '.join(f'{value:.2f}' for value in values)} |")
     sys.exit(max(ratios) > TOLERANCE)
 
 

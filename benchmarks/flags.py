@@ -1,14 +1,44 @@
-"""The fastest settings found for each peer."""
+"""The fastest settings found for each peer, and what else was tried.
+
+Each figure is one run of seed 0 on two cores of an AMD EPYC with AVX2, so differences of a few
+percent are noise. To try another setting:
+
+    python -m benchmarks JOB --once --as llama-server --flags="..."
+
+Flash attention is on unless a line turns it off. Without a unified pool (`-kvu`) every slot gets
+the model's whole context, so `-c` is given there to keep the peer's memory honest. `--cache-reuse`
+was not run: it saves work when text is removed from inside a prompt, which no job does.
+"""
+
+_NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 15"
 
 SERVER_FLAGS = {
+    # Tokens/s: no flags 46.2; -np 1 45.7; with -fa off 43.0, and then with -bs 42.8 or with
+    # ngram-simple (n 3, m 3) 42.0.
     "single": "-np 1",
+    # Tokens/s at -np 16: -kvu 88.2; -no-kvu 87.5, and with -fa off 73.0. At -np 8 -fa off, 66.6.
     "parallel": "-np 16 -kvu",
+    # Every slot computes the prefix for itself, at 3 s each, and a step of 4 rows costs only a
+    # third more for each row than a step of 16. The slot count follows from those two costs;
+    # other counts were not run. Tokens/s: these flags 31.6; with -fa off 30.8.
     "shared-prefix": "-np 4 -c 4096 -cram 0",
+    # Slots as above. Records/s: these flags 0.60; -np 4 -no-kvu -fa off 0.52; -np 2 -fa off with
+    # ngram-simple (n 2, m 3) was stopped once it could not pass 0.58.
     "extract": "-np 4 -kvu -cram 0",
-    "edit": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 15",
-    "conversations": "-np 4",
+    # Tokens/s: these flags 61.2; ngram-simple at its default sizes 59.0.
+    "edit": _NGRAM,
+    # At the default similarity a request takes any slot that holds the system prompt, and so
+    # overwrites another conversation. Tokens/s: these flags 26.7; no flags 24.9.
+    "conversations": "-np 12 -kvu -sps 0.9 -cram 0",
+    # Texts/s: -np 16 112; no flags 109; -np 32 -kvu -b 1024 -ub 1024 103; -np 64 -kvu 97;
+    # -np 8 -kvu -fa off 66; -np 16 -fa off 62.
     "embed": "-np 16",
-    "latency": "-np 5 -kvu",
+    # At the default batch size the long prompt stops every stream for 6.6 s. A batch of 64 is
+    # the smallest for which flash attention uses its tiled kernel.
+    "latency": "-np 5 -kvu -b 64 -ub 64",
 }
+
 LLAMA_OPTIONS = {"n_ctx": 1024}
+
+# Texts/s: 16 gave 139 and 32 gave 159.
 TRANSFORMERS_BATCH = 32
