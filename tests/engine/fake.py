@@ -144,12 +144,16 @@ class FakeBackend:
         self.closed = True
 
 
-def make_batcher(backend, *, context_size=40, seats=2, cache_bytes=1 << 20, policy=fair, draft=None):
+def make_batcher(
+    backend, *, context_size=40, seats=2, cache_bytes=1 << 20, policy=fair, draft=None
+):
     memory = Memory(backend)
     setting = Setting(memory, FakeVocabulary(), context_size)
     decoder = Decoder(Claim(1, Budget(1)), setting.stats)
     speculator = Speculator(memory, draft)
-    return Batcher(setting, decoder, speculator, seats=seats, cache_bytes=cache_bytes, policy=policy)
+    return Batcher(
+        setting, decoder, speculator, seats=seats, cache_bytes=cache_bytes, policy=policy
+    )
 
 
 def drain(batcher):

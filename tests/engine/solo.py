@@ -61,7 +61,9 @@ def solo(prompt, plan, terms, size, pattern=None):
             for start, end in reversed(ranges_to_drop(terms.shift, tokens, BOS)):
                 del tokens[start:end]
         row = logits_for(tokens, terms.key.adapters)
-        token = choose(row, plan.sampling, tokens, len(output), words.piece, constraint=constraint)[0]
+        token = choose(row, plan.sampling, tokens, len(output), words.piece, constraint=constraint)[
+            0
+        ]
         if token == END:
             return output, text + stops.finish(), "stop"
         tokens.append(token)

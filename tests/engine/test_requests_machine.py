@@ -61,7 +61,9 @@ class Requests(RuleBasedStateMachine):
         draft=st.sampled_from([None, *KINDS]),
     )
     def open(self, kind, seats, pool, batch, cache, policy, draft):
-        self.backend = FakeBackend(kind, slots=seats + 2, cells=20, pool_size=pool, batch_size=batch)
+        self.backend = FakeBackend(
+            kind, slots=seats + 2, cells=20, pool_size=pool, batch_size=batch
+        )
         model = draft and DraftModel(
             FakeBackend(draft, slots=seats + 1, cells=70, batch_size=8),
             context_size=30,
@@ -71,7 +73,12 @@ class Requests(RuleBasedStateMachine):
             weight=0.01,
         )
         self.batcher = make_batcher(
-            self.backend, context_size=CONTEXT, seats=seats, cache_bytes=cache, policy=policy, draft=model
+            self.backend,
+            context_size=CONTEXT,
+            seats=seats,
+            cache_bytes=cache,
+            policy=policy,
+            draft=model,
         )
         # The fake's times mean nothing, so the throttle is told that rows are nearly free.
         self.batcher.speculator.throttle.costs.seconds = lambda rows: 1 + rows / 100

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from typing_extensions import Unpack
 
@@ -27,6 +27,8 @@ from llamaloom.errors import InputError
 if TYPE_CHECKING:
     from llamaloom.api.llm import LLM
 
+_T = TypeVar("_T")
+_R = TypeVar("_R")
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 
@@ -60,42 +62,46 @@ class LLMFlows:
     ) -> StreamFlow[Event, Result]:
         """Answer one message, or OpenAI-style messages, through the model's chat template."""
         requests, given = self._open_requests(), check_keywords(options, ChatOptions)
-        return requests.run(lambda: requests.chat(messages, given), streaming=False)
+        return self._alive(requests.run(lambda: requests.chat(messages, given), streaming=False))
 
     def _stream_chat(
         self, messages: Messages, **options: Unpack[ChatOptions]
     ) -> StreamFlow[Event, Result]:
         """`chat`, as a stream of text, reasoning, tool-call and shift events."""
         requests, given = self._open_requests(), check_keywords(options, ChatOptions)
-        return requests.run(lambda: requests.chat(messages, given), streaming=True)
+        return self._alive(requests.run(lambda: requests.chat(messages, given), streaming=True))
 
     def _complete(
         self, prompt: Prompt, **options: Unpack[CompleteOptions]
     ) -> StreamFlow[Event, Result]:
         """Continue text or token ids, with no template."""
         requests, given = self._open_requests(), check_keywords(options, CompleteOptions)
-        return requests.run(lambda: requests.complete(prompt, given), streaming=False)
+        return self._alive(requests.run(lambda: requests.complete(prompt, given), streaming=False))
 
     def _stream_complete(
         self, prompt: Prompt, **options: Unpack[CompleteOptions]
     ) -> StreamFlow[Event, Result]:
         """`complete`, as a stream of text and shift events."""
         requests, given = self._open_requests(), check_keywords(options, CompleteOptions)
-        return requests.run(lambda: requests.complete(prompt, given), streaming=True)
+        return self._alive(requests.run(lambda: requests.complete(prompt, given), streaming=True))
 
     def _infill(
         self, prefix: str, suffix: str, **options: Unpack[RequestOptions]
     ) -> StreamFlow[Event, Result]:
         """Write what belongs between `prefix` and `suffix`, on a model with infill tokens."""
         requests, given = self._open_requests(), check_keywords(options, RequestOptions)
-        return requests.run(lambda: requests.infill(prefix, suffix, given), streaming=False)
+        return self._alive(
+            requests.run(lambda: requests.infill(prefix, suffix, given), streaming=False)
+        )
 
     def _stream_infill(
         self, prefix: str, suffix: str, **options: Unpack[RequestOptions]
     ) -> StreamFlow[Event, Result]:
         """`infill`, as a stream of text and shift events."""
         requests, given = self._open_requests(), check_keywords(options, RequestOptions)
-        return requests.run(lambda: requests.infill(prefix, suffix, given), streaming=True)
+        return self._alive(
+            requests.run(lambda: requests.infill(prefix, suffix, given), streaming=True)
+        )
 
     def _map(
         self,
@@ -109,7 +115,7 @@ class LLMFlows:
         A row that fails has its exception in `error`. A `Request` gives a row its own keywords.
         """
         check_keywords(options, ChatOptions if template else CompleteOptions)
-        return map_prompts(self._open_requests(), prompts, template, options)
+        return self._alive(map_prompts(self._open_requests(), prompts, template, options))
 
     def _score(
         self, context: Prompt, continuations: Iterable[Prompt], **options: Unpack[ScoreOptions]
@@ -121,7 +127,7 @@ class LLMFlows:
         self, items: Iterable[tuple[Prompt, Iterable[Prompt]]], **options: Unpack[ScoreOptions]
     ) -> StreamFlow[None, list[list[Score]]]:
         """`score` for many (context, continuations) pairs, in shared batches."""
-        return self._scorer(options).score(items)
+        return self._alive(self._scorer(options).score(items))
 
     def _choose(
         self, prompt: Prompt, labels: Iterable[str], **options: Unpack[ScoreOptions]
@@ -145,12 +151,16 @@ class LLMFlows:
 
         Past `window` tokens (the context size), it rolls on by `stride` (half a window) at a time.
         """
-        return self._scorer(options).perplexity(text, window, stride)
+        return self._alive(self._scorer(options).perplexity(text, window, stride))
 
     def _clear_cache(self) -> Flow[None]:
         """Forget every cached prefix, and the earlier outputs that drafts are taken from."""
         runtime = self._open_requests().runtime
         yield runtime.engine.call(runtime.batcher.forget)
+
+    def _alive(self, flow: StreamFlow[_T, _R]) -> StreamFlow[_T, _R]:
+        """This frame refers to `self`, so a stream keeps its `LLM` from being collected."""
+        return (yield from flow)
 
     def _scorer(self, options: Mapping[str, Any]) -> Scorer:
         return Scorer(self._open_requests().runtime, check_keywords(options, ScoreOptions))

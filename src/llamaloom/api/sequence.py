@@ -45,7 +45,7 @@ class Sequence(SequenceFlows, Resource):
 
         An end token is neither yielded nor kept, unless `yield_end` is set.
         """
-        steerer = Steerer(self._open_state(), check_keywords(options, GenerateOptions))
+        steerer = Steerer(self._sequence, check_keywords(options, GenerateOptions))
         return TokenStream(steerer, steerer.flow(tokens, yield_end, confidence, probabilities))
 
     def fork(self) -> Sequence:
@@ -97,7 +97,7 @@ class AsyncSequence(SequenceFlows, AsyncResource[Sequence]):
 
         An end token is neither yielded nor kept, unless `yield_end` is set.
         """
-        steerer = Steerer(self._open_state(), check_keywords(options, GenerateOptions))
+        steerer = Steerer(self._sequence, check_keywords(options, GenerateOptions))
         return AsyncTokenStream(steerer, steerer.flow(tokens, yield_end, confidence, probabilities))
 
     async def fork(self) -> AsyncSequence:

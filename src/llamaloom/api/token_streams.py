@@ -5,12 +5,11 @@ from __future__ import annotations
 import codecs
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llamaloom.api.flow import STARTED, Blocking, Emit, Flow, StreamFlow, run_async
 from llamaloom.api.options import read_plan
 from llamaloom.api.results import GRAMMAR_KEYWORDS, Result, read_grammar, result_of
-from llamaloom.api.sequence_state import SequenceState
 from llamaloom.api.streams import AsyncStream, Stream
 from llamaloom.core.events import ShiftEvent, TokenLogprob
 from llamaloom.engine.generation import Plan
@@ -18,6 +17,9 @@ from llamaloom.engine.job import overflow_error
 from llamaloom.engine.steering import Delivery, Steering
 from llamaloom.errors import StateError
 from llamaloom.grammar import Grammar, GrammarState
+
+if TYPE_CHECKING:
+    from llamaloom.api.sequence import Sequence
 from llamaloom.grammar.request import checked_state
 
 
@@ -39,8 +41,10 @@ class Token:
 class Steerer:
     """The reader's side of one generation on a sequence."""
 
-    def __init__(self, state: SequenceState, options: Mapping[str, Any]) -> None:
-        self.state = state
+    def __init__(self, sequence: Sequence, options: Mapping[str, Any]) -> None:
+        self.state = sequence._open_state()
+        # A stream keeps its sequence alive.
+        self._sequence = sequence
         self._options = options
         self._job: Steering | None = None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")

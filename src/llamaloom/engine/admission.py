@@ -26,6 +26,8 @@ class Admission:
         self.waiting: list[Job[Any]] = []
         self.running: list[Job[Any]] = []
         self._seats = seats
+        # Lowered by a pause until a job ends, or the paused job would be let straight back in.
+        self._open_seats = seats
         self._cache = cache
         self._checkpoints = checkpoints
         self._memory = setting.memory
@@ -39,6 +41,7 @@ class Admission:
         """Forget a job that has ended. A pooled one leaves its state in the cache."""
         if job in self.running:
             self.running.remove(job)
+            self._open_seats = self._seats
             if job.pooled:
                 self._cache.publish(job.tape)
         elif job in self.waiting:
@@ -48,7 +51,7 @@ class Admission:
         """Start the jobs that there is room for."""
         following = 0
         for job in list(islice((job for job in self.waiting if not job.blocked), self._seats)):
-            if len(self.running) + following >= self._seats and not self._yield_to(job):
+            if len(self.running) + following >= self._open_seats and not self._yield_to(job):
                 return
             hit = self._find(job)
             if self._follows(job, hit):
@@ -93,6 +96,7 @@ class Admission:
         if len(self.running) < 2:
             return False
         self._pause(max(self.running, key=lambda job: (job.blocked, job.rank)))
+        self._open_seats = len(self.running)
         return True
 
     def _yield_to(self, job: Job[Any]) -> bool:

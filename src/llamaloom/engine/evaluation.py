@@ -49,7 +49,7 @@ class Evaluation(Job[Logits | None]):
         self._accept(generating=False)
         self._accepted = True
         self._refill()
-        if self._need_logits and self.tape.logits is None:
+        if self._need_logits and self.tape.tokens and self.tape.logits is None:
             self._need_last_logits()
         self.done = not self.tape.pending
 

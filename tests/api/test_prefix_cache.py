@@ -1,0 +1,87 @@
+import pytest
+
+from tests.api.scripts import noise
+from tests.api.test_concurrency import together
+
+
+def computed_by(llm, prompt, **options):
+    before = llm.stats().computed_tokens
+    result = llm.complete(prompt, **{"max_tokens": 1, "speculate": False, **options})
+    return llm.stats().computed_tokens - before, result
+
+
+def test_a_full_hit_computes_one_token(new_llm, kind):
+    llm = new_llm(kind)
+    _, cold = computed_by(llm, noise(300), max_tokens=100)
+    count, warm = computed_by(llm, noise(300))
+    assert (count, warm.usage.cached_tokens, warm.tokens) == (1, 299, cold.tokens[:1])
+
+
+def test_a_changed_ending_gives_the_logits_of_a_fresh_context(new_llm, kind):
+    llm, options = new_llm(kind), {"max_tokens": 1, "logprobs": 5}
+    for start in ("", "x" * 100):
+        llm.complete(start + "one two three", **options)
+        warm, cold = (
+            one.complete(start + "one two four", **options) for one in (llm, new_llm(kind))
+        )
+        assert dict(warm.logprobs[0].top) == pytest.approx(dict(cold.logprobs[0].top), abs=1e-2)
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once(new_llm, kind):
+    llm = new_llm(kind, dispatch="manual", speculate=False)
+    prompts = [[*noise(500), seed, *noise(39, seed)] for seed in range(32)]
+    results = together(llm, prompts, max_tokens=4)
+    assert llm.stats().computed_tokens == 500 + 32 * (40 + 3)
+    assert sorted(result.usage.cached_tokens for result in results) == [0] + [500] * 31
+
+
+def test_interleaved_conversations_compute_only_what_is_new(new_llm, kind):
+    llm = new_llm(kind, sequences=4)
+    talks = [[*noise(50), seed, *noise(60, seed)] for seed in range(12)]
+    for turn in range(4):
+        for talk in talks:
+            count, result = computed_by(llm, talk, max_tokens=5)
+            assert turn == 0 or count == 1 + 10 + 4
+            talk += result.tokens + noise(10, turn)
+
+
+def test_a_template_that_rewrites_the_end_of_its_prompt_still_hits(new_llm):
+    llm = new_llm("hybrid")
+    llm.complete(noise(300), max_tokens=20)
+    assert computed_by(llm, noise(300)[:296] + [1] * 10)[0] <= 10 + 8
+
+
+def test_evicted_prefixes_come_back_from_host_memory(new_llm, kind):
+    llm = new_llm(kind, pool_size=256, sequences=1)
+    for seed in range(6):
+        llm.complete(noise(200, seed), max_tokens=1)
+    assert llm.stats().cache_bytes > 0
+    assert [computed_by(llm, noise(200, seed))[0] for seed in range(6)] == [1] * 6
+
+
+def test_host_memory_stays_under_its_limit_and_the_oldest_goes_first(new_llm):
+    llm = new_llm(pool_size=256, cache_bytes=250_000)
+    for seed in range(6):
+        llm.complete(noise(200, seed), max_tokens=1)
+        assert llm.stats().cache_bytes <= 250_000
+    assert (computed_by(llm, noise(200, 4))[0], computed_by(llm, noise(200, 0))[0]) == (1, 200)
+
+
+def test_salts_keep_tenants_apart_and_the_cache_can_be_cleared(new_llm):
+    llm = new_llm()
+    counts = [computed_by(llm, noise(50), cache_salt=salt)[0] for salt in ("a", "b", None, "a")]
+    llm.clear_cache()
+    assert llm.stats().used_cells == 0
+    assert [*counts, computed_by(llm, noise(50))[0]] == [50, 50, 50, 1, 50]
+
+
+def test_the_pool_grows_as_it_is_needed_and_keeps_what_it_holds(new_llm, kind):
+    llm = new_llm(kind)
+    first = llm.stats().allocated_cells
+    for seed in range(3):
+        llm.complete(noise(700, seed), max_tokens=1)
+    count, warm = computed_by(llm, noise(700, 0), logprobs=0)
+    cold = new_llm(kind).complete(noise(700, 0), max_tokens=1, logprobs=0)
+    assert count == 1
+    assert warm.logprobs[0].logprob == pytest.approx(cold.logprobs[0].logprob, abs=1e-2)
+    assert kind == "recurrent" or first < 2100 <= llm.stats().allocated_cells

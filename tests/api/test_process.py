@@ -1,0 +1,119 @@
+"""What could kill or hang the process runs in a child."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+
+@pytest.fixture
+def child(tiny_paths):
+    def run(code):
+        header = f"import llamaloom as ll\nPATH = {str(tiny_paths['attention'])!r}\n"
+        command = [sys.executable, "-W", "ignore", "-c", header + textwrap.dedent(code)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout.split()
+
+    return run
+
+
+def test_importing_loads_no_native_library(child):
+    code = """
+        import sys
+        from llamaloom.cli.main import cli
+        cli(["--help"], standalone_mode=False)
+        print("llama_cpp" in sys.modules, "llguidance" in sys.modules)
+    """
+    assert child(code)[-2:] == ["False", "False"]
+
+
+def test_a_script_may_end_with_streams_half_read(child):
+    code = """
+        import threading
+        llm = ll.LLM(PATH, threads=1, overflow="shift")
+        stream = llm.stream_complete("a")
+        tokens = llm.model.context(threads=1).sequence().generate([65])
+        next(stream), next(tokens)
+        busy = llm.map(iter(lambda: "b", None))
+        print("end")
+    """
+    assert child(code) == ["end"]
+
+
+def test_a_forked_child_is_told_to_spawn_and_the_parent_goes_on(child):
+    code = """
+        import os, sys
+        llm = ll.LLM(PATH, threads=1)
+        before = llm.complete("a", max_tokens=5).tokens
+        if os.fork() == 0:
+            for call in (lambda: llm.complete("a"), lambda: llm.model.tokenize("a")):
+                try:
+                    call()
+                except ll.StateError as error:
+                    print("spawn" in str(error), flush=True)
+            llm.close()
+            sys.exit(0)
+        print(os.wait()[1], llm.complete("a", max_tokens=5).tokens == before)
+    """
+    assert child(code) == ["True", "True", "0", "True"]
+
+
+def test_ctrl_c_stops_a_long_prompt_within_a_batch(child):
+    code = """
+        import signal, threading
+        interrupted = threading.Event()
+
+        def policy(demands, budget):
+            if demands[0].tokens == 1800:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                interrupted.wait()
+            return {demands[0].id: min(100, demands[0].tokens)}
+
+        llm = ll.LLM(PATH, threads=1, batching=policy)
+        seq = llm.model.context(threads=1, batching=policy).sequence()
+        for call in (llm.complete, seq.feed):
+            interrupted.clear()
+            try:
+                call([65] * 2000)
+            except KeyboardInterrupt:
+                interrupted.set()
+        print(len(llm.complete([66], max_tokens=1).tokens), llm.stats().computed_tokens)
+        print(len(seq.tokens), len(seq.logits([66])))
+    """
+    assert child(code) == ["1", "301", "300", "260"]
+
+
+def test_open_and_close_cycles_level_off(child):
+    code = """
+        import gc, psutil
+        process = psutil.Process()
+
+        def cycles(count):
+            for _ in range(count):
+                with ll.LLM(PATH, threads=1) as llm:
+                    next(llm.stream_complete("a"))
+            gc.collect()
+            return process.memory_info().rss >> 20, process.num_threads(), process.num_fds()
+
+        print(*(after - before for before, after in zip(cycles(50), cycles(150))))
+    """
+    megabytes, threads, descriptors = map(int, child(code))
+    assert megabytes < 30
+    assert threads <= 1
+    assert descriptors == 0
+
+
+def test_native_logs_go_to_logging_and_no_descriptor_moves(child):
+    code = """
+        import contextlib, io, logging, os
+        lines = io.StringIO()
+        logging.basicConfig(stream=lines, level=logging.DEBUG)
+        files = lambda: [os.fstat(fd)[:3] for fd in (1, 2)]
+        before, during = files(), []
+        with contextlib.redirect_stdout(io.StringIO()) as out:
+            ll.LLM(PATH, on_progress=lambda _: during.append(files() == before)).close()
+        print(all(during), "llamaloom.native" in lines.getvalue(), out.getvalue() == "")
+    """
+    assert child(code) == ["True"] * 3

@@ -1,0 +1,53 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llamaloom.core.suffix import History, SuffixMatcher
+from llamaloom.core.trie import Trie, common_length
+
+texts = st.lists(st.integers(0, 2), max_size=12)
+
+
+def occurs(needle, text):
+    return any(text[i : i + len(needle)] == needle for i in range(len(text) - len(needle) + 1))
+
+
+@given(st.lists(texts, max_size=10), st.integers(0, 10), texts)
+def test_the_trie_lists_what_is_left_by_common_length(stored, removed, query):
+    trie = Trie()
+    for index, tokens in enumerate(stored):
+        trie.add(tokens, index)
+    for index, tokens in enumerate(stored[:removed]):
+        trie.remove(tokens, index)
+    found = list(trie.matches(query))
+    assert sorted(found) == sorted(
+        (common_length(t, query), i) for i, t in enumerate(stored) if i >= removed
+    )
+    assert [length for length, _ in found] == sorted((length for length, _ in found), reverse=True)
+
+
+@given(texts.filter(bool))
+def test_the_match_is_the_longest_suffix_seen_before(tokens):
+    matcher = SuffixMatcher(History())
+    matcher.extend(tokens)
+    match = matcher.match()
+    assert match.length == max(
+        n for n in range(len(tokens)) if occurs(tokens[len(tokens) - n :], tokens[:-1])
+    )
+    assert tokens[match.end - match.length : match.end] == tokens[len(tokens) - match.length :]
+
+
+def test_a_loop_goes_round_and_an_earlier_output_stops_at_its_end():
+    history = History()
+    history.add([7, 8, 9, 6])
+    looping, copying = SuffixMatcher(history), SuffixMatcher(history)
+    looping.extend([1, 2, 1])
+    copying.extend([7, 8])
+    assert looping.match().continuation(5) == [2, 1, 2, 1, 2]
+    assert copying.match().continuation(5) == [9, 6]
+
+
+def test_history_is_bounded():
+    history = History(100)
+    for start in range(0, 1000, 10):
+        history.add(list(range(start, start + 10)))
+    assert 50 <= sum(len(past.tokens) for past in history.generations) <= 100

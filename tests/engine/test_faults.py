@@ -1,0 +1,44 @@
+from llamaloom.engine.completion import Completion
+from llamaloom.engine.generation import Plan
+from llamaloom.engine.job import Terms
+from llamaloom.errors import InsufficientMemoryError
+from tests.engine.fake import FakeBackend, drain, make_batcher
+from tests.engine.solo import solo
+
+PLAN = Plan(max_tokens=5)
+
+
+def submit(batcher, prompt):
+    batcher.add(job := Completion(batcher.setting, prompt, Terms(), PLAN))
+    return job.mailbox.outcome
+
+
+def test_a_failed_batch_fails_its_requests_and_leaves_nothing_behind():
+    backend = FakeBackend()
+    batcher = make_batcher(backend, seats=1)
+    failed, queued = submit(batcher, [1, 2, 3]), submit(batcher, [1, 2, 3])
+    backend.faults = 1
+    drain(batcher)
+    assert "lost" in str(failed.exception(0))
+    assert queued.result(0).tokens == solo([1, 2, 3], PLAN, Terms(), 40)[0]
+    assert batcher.setting.memory.ledger.used == backend.used
+
+
+def test_a_backend_that_never_has_room_is_an_error_and_no_hang():
+    backend = FakeBackend()
+    batcher = make_batcher(backend)
+    outcomes = [submit(batcher, [n]) for n in range(2)]
+    backend.refusals = 10**9
+    drain(batcher)
+    assert [type(outcome.exception(0)) for outcome in outcomes] == [InsufficientMemoryError] * 2
+
+
+def test_a_pool_that_loses_its_state_as_it_grows_replays():
+    backend = FakeBackend(cells=4, pool_size=64)
+    grow = backend.grow
+    backend.grow = lambda cells: not grow(cells)
+    batcher = make_batcher(backend)
+    outcome = submit(batcher, [1, 2, 3])
+    drain(batcher)
+    assert outcome.result(0).tokens == solo([1, 2, 3], PLAN, Terms(), 40)[0]
+    assert batcher.setting.stats.replayed_tokens > 0
