@@ -74,6 +74,16 @@ class ChatFormat:
         history = normalize(messages, system)
         return self._prompt(history, as_tools(tools), template_options, continue_final)[2]
 
+    def render(
+        self,
+        messages: str | Sequence[Mapping[str, Any]],
+        *,
+        template_options: Mapping[str, Any] | None = None,
+        continue_final: bool = False,
+    ) -> str:
+        """The prompt as text, in which a marker that a message holds looks like the template's."""
+        return self._prompt(normalize(messages, None), {}, template_options, continue_final)[3]
+
     def prepare(
         self,
         messages: str | Sequence[Mapping[str, Any]],
@@ -97,7 +107,7 @@ class ChatFormat:
         offered = as_tools(tools)
         choice, named = _choose(tool_choice, offered)
         history = normalize(messages, system)
-        dialect, start, tokens = self._prompt(history, offered, template_options, continue_final)
+        dialect, start, tokens, _ = self._prompt(history, offered, template_options, continue_final)
         state = None if answer is None else answer.start(self._vocabulary)
         reasons = dialect.style is not None and start in ("open", "reasoning")
         shape = ReplyShape(
@@ -132,7 +142,7 @@ class ChatFormat:
         tools: Mapping[str, Tool],
         options: Mapping[str, Any] | None,
         continue_final: bool,
-    ) -> tuple[Dialect, Start, list[int]]:
+    ) -> tuple[Dialect, Start, list[int], str]:
         if options is not None and not isinstance(options, Mapping):
             raise InputError(f"template_options must be a dict, not {type(options).__name__}.")
         dialect = self._with_tools if tools or uses_tools(history) else self._plain
@@ -161,8 +171,8 @@ class ChatFormat:
         except RecursionError:
             raise InputError("The messages or template_options are nested too deeply.") from None
         if continue_final or thought is not None:
-            return dialect, "continued" if continue_final else "reasoning", tokens
-        return dialect, _start(text.rstrip(), style), tokens
+            return dialect, "continued" if continue_final else "reasoning", tokens, text
+        return dialect, _start(text.rstrip(), style), tokens, text
 
 
 def _choose(tool_choice: Any, tools: Mapping[str, Tool]) -> tuple[Choice, str | None]:
