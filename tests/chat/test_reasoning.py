@@ -150,3 +150,15 @@ def test_a_started_message_is_continued(chat_for, begun, ending, reply, expected
 def test_only_an_assistant_message_can_be_continued(opened):
     with pytest.raises(InputError, match="ends in an assistant message"):
         opened.prepare("Hi", continue_final=True)
+
+
+def test_an_answer_after_reasoning_gets_the_tokenizers_own_joined_tokens(real_vocabulary):
+    vocabulary = real_vocabulary("qwen2")
+    text = {"type": "string"}
+    pair = Grammar.json_schema({"properties": {"a": text, "b": text}, "required": ["a", "b"]})
+    constraint = ChatFormat(vocabulary, OPENED).prepare("Hi", answer=pair).constraint
+    for part in ("a</think>", '{"a":"x'):
+        for token in vocabulary.tokenize(part):
+            constraint.advance(token)
+    (picked,), (joined,) = vocabulary.tokenize('",'), vocabulary.tokenize('","')
+    assert constraint.joined(picked) == joined

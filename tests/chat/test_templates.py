@@ -118,7 +118,7 @@ def test_a_template_stays_in_its_sandbox(byte_vocabulary, source):
 
 
 def test_a_model_without_a_template_speaks_chatml(byte_vocabulary):
-    text = rendered(byte_vocabulary(), None)
+    text = ChatFormat(byte_vocabulary(), None).render("Hi")
     assert text == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 
 

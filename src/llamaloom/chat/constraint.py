@@ -50,6 +50,11 @@ class ReplyConstraint:
         columns = zip(*(stage.forced() for stage in self._stages), strict=False)
         return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
 
+    def joined(self, token: int) -> int:
+        only = self._stages[0]
+        alone = len(self._stages) == 1
+        return only.state.joined(token) if alone and isinstance(only, Enforced) else token
+
     def advance(self, token: int) -> None:
         stages = step(self._stages, token)
         if not stages:

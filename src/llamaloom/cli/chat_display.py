@@ -64,7 +64,7 @@ class Display:
         self._say(f"Error: {text}", "red")
 
     def _say(self, text: str, style: str) -> None:
-        self._err.print(printable(text), style=style, soft_wrap=True)
+        self._err.print(printable(text), style=style, soft_wrap=not self._draws)
         if self._draws:
             self._err.print()
 

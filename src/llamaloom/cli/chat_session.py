@@ -23,7 +23,7 @@ COMMANDS = {
     "/load": "/load FILE goes on with a saved chat.",
     "/exit": "Leave, as Ctrl-D does.",
 }
-_KEYS = "Alt-Enter starts a new line. Ctrl-C stops an answer. Up and Ctrl-R recall messages."
+_KEYS = "Alt-Enter starts a new line. Ctrl-C stops an answer. Up recalls a message."
 _COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*))?", re.DOTALL)
 _RETRY_TEMPERATURE = 0.8
 
