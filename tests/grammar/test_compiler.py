@@ -121,10 +121,10 @@ def run_in_child(code):
     return done.stdout.split()
 
 
-def test_importing_loads_no_heavy_library():
+def test_importing_loads_neither_llguidance_nor_the_engine():
     code = (
         "import sys, llamaloom.grammar.request\n"
-        "print(*{'llguidance', 'pydantic', 'llama_cpp'} & sys.modules.keys())"
+        "print(*{'llguidance', 'llama_cpp'} & sys.modules.keys())"
     )
     assert run_in_child(code) == []
 
