@@ -25,19 +25,23 @@ SERVER_FLAGS = {
     # Slots as above. Records/s: these flags 0.60; -np 4 -no-kvu -fa off 0.52; -np 2 -fa off with
     # ngram-simple (n 2, m 3) was stopped once it could not pass 0.58.
     "extract": "-np 4 -kvu -cram 0",
-    # Tokens/s: these flags 61.2; ngram-simple at its default sizes 59.0.
+    # Tokens/s, on replies that copied the code unchanged: these flags 61.2; ngram-simple at its
+    # default sizes 59.0. The other n-gram types were not measured.
     "edit": _NGRAM,
     # At the default similarity a request takes any slot that holds the system prompt, and so
-    # overwrites another conversation. Tokens/s: these flags 26.7; no flags 24.9.
+    # overwrites another conversation. Tokens/s: these flags 26.7; no flags 24.9;
+    # -np 4 -kvu -sps 0, which goes through the host cache, 24.6.
     "conversations": "-np 12 -kvu -sps 0.9 -cram 0",
     # Texts/s: -np 16 112; no flags 109; -np 32 -kvu -b 1024 -ub 1024 103; -np 64 -kvu 97;
     # -np 8 -kvu -fa off 66; -np 16 -fa off 62.
     "embed": "-np 16",
-    # At the default batch size the long prompt stops every stream for 6.6 s. A batch of 64 is
-    # the smallest for which flash attention uses its tiled kernel.
+    # At the default batch size the long prompt stops every stream for 6.6 s. With 64, the
+    # smallest for which flash attention uses its tiled kernel, the longest gap is 0.6 s.
     "latency": "-np 5 -kvu -b 64 -ub 64",
 }
 
+# Flash attention made no difference on single (26.4 and 26.5 tokens/s, both with `logit_bias`),
+# and score went from 2.99 to 2.72 questions/s with it.
 LLAMA_OPTIONS = {"n_ctx": 1024}
 
 # Texts/s: 16 gave 139 and 32 gave 159.

@@ -15,10 +15,17 @@ from benchmarks.flags import LLAMA_OPTIONS
 
 class _CountingLlama(Llama):
     rows = 0
+    ignore_eos = False
 
     def eval(self, tokens: Sequence[int]) -> None:
         self.rows += len(tokens)
         super().eval(tokens)
+
+    def sample(self, *args: Any, **kwargs: Any) -> int:
+        # `logit_bias` would do this too, but it copies the whole vocabulary for every token.
+        if self.ignore_eos:
+            self._ctx.get_logits_ith(-1)[self.token_eos()] = -math.inf
+        return super().sample(*args, **kwargs)
 
 
 class LlamaClass(Contestant):
@@ -38,13 +45,11 @@ class LlamaClass(Contestant):
         )
 
     def chat(self, messages: Messages, max_tokens: int, schema: dict[str, Any] | None) -> Reply:
-        if schema is None:
-            ending = {"logit_bias": {self._llama.token_eos(): -math.inf}}
-        else:
-            ending = {"response_format": {"type": "json_object", "schema": schema}}
+        self._llama.ignore_eos = schema is None
+        shape = None if schema is None else {"type": "json_object", "schema": schema}
         before = self._llama.rows
         answer = self._llama.create_chat_completion(
-            messages, max_tokens=max_tokens, temperature=0, repeat_penalty=1, **ending
+            messages, max_tokens=max_tokens, temperature=0, repeat_penalty=1, response_format=shape
         )
         prompt, output = answer["usage"]["prompt_tokens"], answer["usage"]["completion_tokens"]
         cached = prompt + output - 1 - (self._llama.rows - before)

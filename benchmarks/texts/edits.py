@@ -1,13 +1,11 @@
-"""Functions of a little over 150 tokens, each with a small change to ask for."""
+"""Functions of a little over 150 tokens, and a small change to ask for."""
 
 from __future__ import annotations
 
 from random import Random
 
 _FUNCTIONS = (
-    (
-        ("totals", "sums"),
-        """\
+    """\
 def summarize_sales(path, minimum=0):
     totals = {}
     with open(path, newline="") as handle:
@@ -22,10 +20,7 @@ def summarize_sales(path, minimum=0):
         print(f"{position:>2}. {region:<20} {amount:10.2f}")
     return ranked
 """,
-    ),
-    (
-        ("queue", "pending"),
-        """\
+    """\
 def shortest_path(graph, start, goal):
     queue = [(0, start, [start])]
     visited = set()
@@ -43,10 +38,7 @@ def shortest_path(graph, start, goal):
                 heapq.heappush(queue, (cost + weight, neighbour, route + [neighbour]))
     raise LookupError(f"no route from {start} to {goal}")
 """,
-    ),
-    (
-        ("delay", "pause"),
-        """\
+    """\
 def fetch_with_retry(session, url, attempts=5):
     delay = 0.5
     for attempt in range(1, attempts + 1):
@@ -63,10 +55,7 @@ def fetch_with_retry(session, url, attempts=5):
         delay = min(delay * 2, 30)
     raise TimeoutError(f"gave up on {url} after {attempts} attempts")
 """,
-    ),
-    (
-        ("section", "group"),
-        """\
+    """\
 def parse_settings(text):
     settings = {"default": {}}
     section = "default"
@@ -84,10 +73,7 @@ def parse_settings(text):
             raise SyntaxError(f"line {number} is not understood: {raw!r}")
     return settings
 """,
-    ),
-    (
-        ("merged", "result"),
-        """\
+    """\
 def free_slots(meetings, day_start=9 * 60, day_end=17 * 60):
     merged = []
     for begin, end in sorted(meetings):
@@ -105,10 +91,7 @@ def free_slots(meetings, day_start=9 * 60, day_end=17 * 60):
         gaps.append((cursor, day_end))
     return gaps
 """,
-    ),
-    (
-        ("removed", "deleted"),
-        """\
+    """\
 def prune_backups(folder, keep_days=30, dry_run=False):
     cutoff = datetime.now() - timedelta(days=keep_days)
     removed = []
@@ -123,14 +106,19 @@ def prune_backups(folder, keep_days=30, dry_run=False):
     print(f"{len(removed)} old archives found in {folder}")
     return removed
 """,
-    ),
 )
 
 
 def edits(random: Random, count: int) -> list[str]:
-    """Prompts that ask for a function again with one variable renamed."""
-    return [
-        f"```python\n{code}```\n\nRename the variable `{old}` to `{new}` in this function. "
-        "Reply with the complete code only."
-        for (old, new), code in random.sample(_FUNCTIONS, count)
-    ]
+    """Prompts that ask for a function again under a new name.
+
+    Asked to rename a variable, the benchmark's model copies the code unchanged.
+    """
+    prompts = []
+    for code in random.sample(_FUNCTIONS, count):
+        name = code.removeprefix("def ").partition("(")[0]
+        prompts.append(
+            f"```python\n{code}```\n\nRename this function from `{name}` to `{name}_v2`. "
+            "Reply with the complete code only."
+        )
+    return prompts

@@ -31,3 +31,12 @@ def test_llama_scores_as_if_afresh_but_computes_the_preamble_once(start):
         totals = [total for row in llama.score(ITEMS) for total in row]
         assert llama.counters()["rows"] < rows / 3
     assert totals == pytest.approx(afresh, abs=0.02)
+
+
+def test_llama_and_llamaloom_do_the_same_work_on_a_chat(start):
+    replies = []
+    for who in ("Llama", "llamaloom"):
+        with start(who, "single") as contestant:
+            replies.append(contestant.chat([{"role": "user", "content": "Hello"}], 12, None))
+    assert replies[0].prompt_tokens == replies[1].prompt_tokens
+    assert min(reply.output_tokens for reply in replies) >= 12
