@@ -6,9 +6,10 @@ from functools import partialmethod
 
 import pytest
 
-lm_eval = pytest.importorskip("lm_eval")
+pytest.importorskip("lm_eval")
 
 import datasets
+import lm_eval
 from lm_eval.tasks import TaskManager
 
 from llamaloom.integrations.lm_eval import HarnessModel

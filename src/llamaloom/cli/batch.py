@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,13 +12,16 @@ import click
 
 import llamaloom as ll
 from llamaloom.api.sources import resolve
-from llamaloom.bulk.job import Task
+from llamaloom.bulk.job import Record, Task
 from llamaloom.bulk.jsontext import read_schema
+from llamaloom.bulk.rows import Row
 from llamaloom.cli import options as shared
 from llamaloom.cli import rowjobs
 from llamaloom.cli.progress import progress_bars
 from llamaloom.errors import InputError
 from llamaloom.models.inspection import fingerprint, read_gguf
+
+_Work = Callable[[Iterator[Row]], Iterator[Record]]
 
 
 @click.command()
@@ -28,6 +33,12 @@ from llamaloom.models.inspection import fingerprint, read_gguf
     help="A JSON Schema file that every answer must follow.",
 )
 @click.option("--raw", is_flag=True, help="Complete the prompt as it is, with no chat template.")
+@click.option("--ray", metavar="ADDRESS", help="Run on Ray: auto, HOST:PORT, or local to start it.")
+@click.option(
+    "--workers",
+    type=click.IntRange(min=1),
+    help="Engines on Ray. By default, one for each GPU, or else for each node.",
+)
 @rowjobs.file_options
 @rowjobs.resume_option
 @shared.model_option
@@ -40,17 +51,43 @@ def command(**options: Any) -> None:
     line has one column, {text}. With no INPUT, rows are read from standard input.
     """
     task = _task(options)
+    if options["workers"] and options["ray"] is None:
+        raise InputError("--workers needs --ray. On one machine, pass --ray local.")
+    engines = _in_process if options["ray"] is None else _on_ray
     source = rowjobs.open_source(options, task.columns)
     with rowjobs.open_sink(options) as sink:
         survey = source.survey(note=rowjobs.Notes())
-        with progress_bars() as on_progress:
-            path = resolve(options["source"], on_progress=on_progress)
-            llm = ll.LLM(path, on_progress=on_progress, **shared.engine_keywords(options))
-        with llm:
-            task.check(llm)
-            settings = task.settings(fingerprint(read_gguf(path)))
-            work = partial(task.answer, llm)
+        with engines(task, options) as (model, work):
+            settings = task.settings(model)
             rowjobs.run_job(source, survey, work, sink, settings, quiet=options["quiet"])
+
+
+@contextmanager
+def _in_process(task: Task, options: dict[str, Any]) -> Iterator[tuple[str, _Work]]:
+    with progress_bars() as on_progress:
+        path = resolve(options["source"], on_progress=on_progress)
+        llm = ll.LLM(path, on_progress=on_progress, **shared.engine_keywords(options))
+    with llm:
+        task.check(llm)
+        yield fingerprint(read_gguf(path)), partial(task.answer, llm)
+
+
+@contextmanager
+def _on_ray(task: Task, options: dict[str, Any]) -> Iterator[tuple[str, _Work]]:
+    from llamaloom.integrations.ray.connection import LOCAL, connected
+
+    if options["ray"] == LOCAL:
+        # Workers cannot show a download's progress.
+        with progress_bars() as on_progress:
+            resolve(options["source"], on_progress=on_progress)
+    with connected(options["ray"]):
+        from llamaloom.integrations.ray.job import RayJob
+
+        engine = shared.engine_keywords(options)
+        job = RayJob(task, options["source"], engine, workers=options["workers"])
+        if not options["quiet"]:
+            click.echo(job.pool, err=True)
+        yield job.model, job.answer
 
 
 def _task(options: dict[str, Any]) -> Task:

@@ -208,6 +208,6 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def _warn_of_cuts(self, count: int) -> None:
         if count:
             _log.warning(
-                f"{count:,} of the prompts lost their start to fit a context of {self.max_length:,} "
-                "tokens. Raise context_size to keep them whole."
+                f"{count:,} of the prompts lost their start to fit a context of "
+                f"{self.max_length:,} tokens. Raise context_size to keep them whole."
             )

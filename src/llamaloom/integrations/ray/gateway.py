@@ -1,0 +1,130 @@
+"""Takes HTTP requests, and relays each to the replica that the router picks for its prompt."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
+from contextlib import aclosing
+from typing import Any
+
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.types import Message
+
+from llamaloom.integrations.ray.affinity import prefix_keys
+from llamaloom.integrations.ray.metrics import merged_metrics
+from llamaloom.integrations.ray.replica import REPLICA_HEADER
+from llamaloom.server import Limits
+from llamaloom.server.errors import Refusal, queue_full
+from llamaloom.server.metrics import CONTENT_TYPE
+
+_SCOPE = ("type", "http_version", "method", "path", "root_path", "query_string", "headers")
+# A request that kills replicas must not be allowed to kill them all.
+_ATTEMPTS = 2
+
+
+class Gateway:
+    """It checks nothing that a replica checks, so the answers are those of one server."""
+
+    def __init__(self, replicas: DeploymentHandle, limits: Limits) -> None:
+        self._replicas = replicas
+        self._streams = replicas.options(stream=True)
+        self._limits = limits
+
+    async def __call__(self, request: Request) -> Response:
+        scope = {name: request.scope[name] for name in _SCOPE}
+        try:
+            body = await self._read(request)
+            if scope["path"].removeprefix(scope["root_path"]) == "/metrics":
+                return await self._metrics(scope)
+            prefix = prefix_keys(scope["path"], body)
+            for _ in range(_ATTEMPTS):
+                try:
+                    return await self._relay(scope, body, prefix)
+                except RayActorError:
+                    continue
+            raise _replica_lost()
+        except BackPressureError:
+            return _refused(queue_full())
+        except DeploymentUnavailableError:
+            return _refused(Refusal("No replica is running.", status=503, code="no_replica"))
+        except Refusal as refusal:
+            return _refused(refusal)
+
+    async def _read(self, request: Request) -> bytes:
+        """The body, or enough of it for the replica to refuse it as too large."""
+        body, parts, patience = bytearray(), request.stream(), self._limits.stall_seconds
+        while len(body) <= self._limits.max_body_bytes:
+            try:
+                body += await asyncio.wait_for(anext(parts), patience)
+            except StopAsyncIteration:
+                break
+            except asyncio.TimeoutError:
+                message = f"Nothing more of the body came for {patience:g} s."
+                raise Refusal(message, status=408, code="body_timeout") from None
+        return bytes(body)
+
+    async def _relay(self, scope: Mapping[str, Any], body: bytes, prefix: list[bytes]) -> Response:
+        batches = self._call(scope, body, prefix)
+        first = await anext(batches)
+        headers = Headers(raw=first[0]["headers"])
+        if headers.get("content-type", "").startswith("text/event-stream"):
+            return StreamingResponse(_events(first, batches), first[0]["status"], headers)
+        return _whole(first + [message async for batch in batches for message in batch])
+
+    async def _call(
+        self, scope: Mapping[str, Any], body: bytes, prefix: list[bytes]
+    ) -> AsyncGenerator[list[Message], None]:
+        call = self._streams.stream.remote(scope, body, prefix=prefix)
+        try:
+            async for batch in call:
+                yield batch
+        except (asyncio.CancelledError, GeneratorExit):
+            call.cancel()
+            raise
+
+    async def _metrics(self, scope: Mapping[str, Any]) -> Response:
+        """One replica's counters would seem to jump about from scrape to scrape."""
+        call = self._replicas.broadcast("answer", scope, b"")
+        outcomes = await call.results_async(return_exceptions=True)
+        answers = [_whole(outcome) for outcome in outcomes if isinstance(outcome, list)]
+        if not answers:
+            raise _replica_lost()
+        if answers[0].status_code != 200:
+            return answers[0]
+        texts = {one.headers[REPLICA_HEADER.decode()]: bytes(one.body).decode() for one in answers}
+        return Response(merged_metrics(texts), headers={"content-type": CONTENT_TYPE})
+
+
+async def _events(
+    first: list[Message], rest: AsyncGenerator[list[Message], None]
+) -> AsyncIterator[bytes]:
+    async with aclosing(rest):
+        try:
+            yield _body(first)
+            async for batch in rest:
+                yield _body(batch)
+        except RayActorError:
+            yield b"data: %b\n\ndata: [DONE]\n\n" % json.dumps(_replica_lost().body()).encode()
+
+
+def _whole(messages: list[Message]) -> Response:
+    return Response(_body(messages), messages[0]["status"], Headers(raw=messages[0]["headers"]))
+
+
+def _body(messages: Iterable[Message]) -> bytes:
+    return b"".join(message.get("body", b"") for message in messages)
+
+
+def _replica_lost() -> Refusal:
+    message = "The replica stopped before it had answered. Send the request again."
+    return Refusal(message, status=503, code="replica_lost")
+
+
+def _refused(refusal: Refusal) -> Response:
+    return JSONResponse(refusal.body(), refusal.status, refusal.headers)
