@@ -85,3 +85,21 @@ def test_the_pool_grows_as_it_is_needed_and_keeps_what_it_holds(new_llm, kind):
     assert count == 1
     assert warm.logprobs[0].logprob == pytest.approx(cold.logprobs[0].logprob, abs=1e-2)
     assert kind == "recurrent" or first < 2100 <= llm.stats().allocated_cells
+
+
+def test_a_bulk_job_fills_neither_the_pool_nor_host_memory(new_llm):
+    llm = new_llm(sequences=4)
+    rows = [[*noise(1500), *noise(100, seed)] for seed in range(1, 60)]
+    assert len(list(llm.map(rows, template=False, max_tokens=2))) == 59
+    assert llm.stats().allocated_cells <= 2560
+    assert llm.stats().cache_bytes == 0
+
+
+def test_conversations_behind_a_long_system_prompt_are_kept_once_they_show(new_llm):
+    llm = new_llm(sequences=4)
+    talks = [[*noise(1500), *noise(100, seed)] for seed in range(1, 40)]
+    for turn in range(3):
+        for talk in talks:
+            count, result = computed_by(llm, talk)
+            assert turn < 2 or count == 1 + 20
+            talk += result.tokens + noise(20, turn)

@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-import unicodedata
 
 import gguf
 import numpy as np
@@ -91,12 +90,7 @@ def test_each_kind_of_tokenizer_gives_the_ids_of_its_tokenizer_json(cache, tmp_p
     model = NativeModel(resolve(folder), vocab_only=True)
     for text in [*TEXTS, "unseen words, 9876 ∑"]:
         expected = tokenizer.encode(text, add_special_tokens=False).ids
-        assert (
-            model.vocabulary.tokenize(
-                unicodedata.normalize("NFC", text) if style == "qwen" else text
-            )
-            == expected
-        ), text
+        assert model.vocabulary.tokenize(text) == expected, text
     assert model.vocabulary.adds_bos == (style in ("llama3", "bert"))
     model.close()
 

@@ -85,6 +85,11 @@ class LLM(LLMFlows, Resource):
         """The model that it runs."""
         return self._requests.runtime.model
 
+    @property
+    def closed(self) -> bool:
+        """Whether it or its model has been closed, or its engine has failed for good."""
+        return self._closed or self._requests.runtime.engine.stopped
+
     chat = blocking(LLMFlows._chat)
     stream_chat = streaming(LLMFlows._stream_chat)
     complete = blocking(LLMFlows._complete)

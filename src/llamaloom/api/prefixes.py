@@ -29,5 +29,5 @@ def import_prefix(
     """Undo `export_prefix`, reading `file` from its position to its end."""
     key: Key = yield Blocking(lambda: runtime.key(options))
     tape: Tape = yield Blocking(lambda: statefile.parse(file, name, runtime.identity(key)))
-    tape.key, tape.continued = key, True
+    tape.key, tape.awaited = key, True
     yield runtime.engine.call(lambda: runtime.batcher.cache.publish(tape))

@@ -93,6 +93,7 @@ def create(model: Model, options: Mapping[str, Any], sequences: int, slots: int)
     """Create the native context. Where its size may vary, a failure shrinks it and tries again."""
     _check_generates(model)
     params = _fixed_params(model, options, slots)
+    params = replace(params, pass_cost=_pass_cost(model, params))
     retries = checks.integer("retries", options.get("retries", 16), 0)
     shrink = checks.number("shrink", options.get("shrink", 0.16), 0, 0.99)
     check = bool(options.get("check_memory", True))
@@ -159,6 +160,16 @@ def _fixed_params(model: Model, options: Mapping[str, Any], slots: int) -> Conte
         track_performance=flag(options, "track_performance"),
         vulkan=uses_vulkan(),
     )
+
+
+def _pass_cost(model: Model, params: ContextParams) -> float | None:
+    """Reading the weights once more takes about as long as four rows do."""
+    tiles = params.key_type == params.value_type in ("f16", "f32")
+    on_cpu = not model.info.gpu_layers and params.flash_attention is not False
+    if not (tiles and on_cpu and model.info.memory == "attention"):
+        return None
+    width = setting(model._gguf, "block_count") * setting(model._gguf, "embedding_length")
+    return model.info.parameters / max(1, width) / 3
 
 
 def _size_range(model: Model, wanted: Any, pool: int | None) -> tuple[int, int]:

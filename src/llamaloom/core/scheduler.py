@@ -8,7 +8,7 @@ from itertools import groupby
 
 from llamaloom.errors import InputError
 
-# Prompt rows in a step that a stream is waiting on. Fewer would slow the prompt down.
+# Prompts fill a step that a stream is waiting on up to this many rows. Fewer would be slower.
 STREAMING_CHUNK = 64
 
 
@@ -28,18 +28,20 @@ Policy = Callable[[Sequence[Demand], int], Mapping[int, int]]
 
 def fair(demands: Sequence[Demand], budget: int) -> dict[int, int]:
     """Generating requests first; then prompts, by priority and in equal shares within one."""
-    generating = [demand for demand in demands if demand.generating]
-    prompts = [demand for demand in demands if not demand.generating]
+    generating = sorted((demand for demand in demands if demand.generating), key=_rank)
+    prompts = sorted((demand for demand in demands if not demand.generating), key=_rank)
+    levels = [list(level) for _, level in groupby(prompts, lambda demand: demand.priority)]
     plan: dict[int, int] = {}
-    reserved = min(len(prompts), max(0, budget - len(generating)))
-    budget -= _share(sorted(generating, key=_rank), budget - reserved, plan)
+    # Each priority keeps one row, so that none starves.
+    reserved = min(len(levels), max(0, budget - len(generating)))
+    rows = _share(generating, budget - reserved, plan)
+    budget -= rows
     if any(demand.streaming for demand in generating):
-        budget = min(budget, max(STREAMING_CHUNK, len(prompts)))
-    for _, group in groupby(sorted(prompts, key=_rank), lambda demand: demand.priority):
-        level = list(group)
-        # Every prompt of lower priority keeps one row, so none starves.
-        reserved = max(0, reserved - len(level))
-        budget -= _share(level, budget - reserved, plan)
+        half = STREAMING_CHUNK // 2
+        budget = min(budget, max(reserved, half + -(rows + half) % STREAMING_CHUNK))
+    for level in levels:
+        reserved = max(0, reserved - 1)
+        budget -= _share(_served(level, budget - reserved), budget - reserved, plan)
     return plan
 
 
@@ -72,6 +74,17 @@ def checked_plan(plan: object, demands: Sequence[Demand], budget: int) -> dict[i
 
 def _rank(demand: Demand) -> tuple[int, int]:
     return -demand.priority, demand.id
+
+
+def _served(prompts: list[Demand], budget: int) -> list[Demand]:
+    """Small chunks are slow, so if not all can have a good one: the oldest, then the shortest."""
+    served = []
+    for demand in [prompts[0], *sorted(prompts[1:], key=lambda demand: demand.tokens)]:
+        if budget <= 0:
+            break
+        served.append(demand)
+        budget -= min(demand.tokens, STREAMING_CHUNK)
+    return served
 
 
 def _share(demands: Sequence[Demand], budget: int, plan: dict[int, int]) -> int:

@@ -15,6 +15,9 @@ from llamaloom.engine.tape import Tape
 
 # Cells kept free for each running job, so that a newcomer is not paused again at once.
 _MARGIN = 16
+# A larger pool does not grow for cache entries that are not worth keeping. Besides memory, every
+# cell in use costs a little time in each batch.
+_SMALL_POOL = 2048
 
 
 class Admission:
@@ -75,7 +78,11 @@ class Admission:
 
     def reserve(self, cells: int, keep: Tape | None = None) -> bool:
         """Make room for `cells`, at the cost of idle tapes only."""
-        while not self._memory.reserve(cells):
+        memory = self._memory
+        while memory.backend.cells >= _SMALL_POOL and cells > memory.spare_cells():
+            if not self._cache.evict(keep, cheap=True):
+                break
+        while not memory.reserve(cells):
             if not self.free(keep):
                 return False
         return True
@@ -112,7 +119,7 @@ class Admission:
         if job.pooled:
             old = job.tape
             job.tape = Tape(list(old.tokens), old.key, reached=old.reached, meter=old.meter)
-            old.continued = True
+            old.awaited = True
             self._cache.publish(old)
 
     def _find(self, job: Job[Any]) -> Hit:
@@ -153,7 +160,6 @@ class Admission:
         if tape.slot is None:
             self.free_slot(keep=source)
         if source:
-            tape.continued = hit.length == len(source.tokens) and source in self._cache.entries
             memory.share(source, tape, hit.length)
         self.make_resident(tape)
         self.waiting.remove(job)
@@ -171,6 +177,7 @@ class Admission:
                 job.marks.add(hit.branch)
         if job.cached is None:
             job.cached = tape.computed
+            self._cache.recurrence.note(tape.tokens[: job.input_length])
             self._stats.cached_tokens += min(tape.computed, job.input_length)
 
     def export(self, tape: Tape) -> Tape:

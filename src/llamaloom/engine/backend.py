@@ -30,6 +30,8 @@ class Backend(Protocol):
     window: int
     recurrent: bool
     has_cells: bool
+    # What one more call of `decode` costs, in the units of `core.tiling`; None where that is moot.
+    pass_cost: float | None
 
     def decode(self, spans: Sequence[Span]) -> Logits | None:
         """A row for each output, valid until the next call. None, and no change, if out of room."""

@@ -15,7 +15,7 @@ from llamaloom.core.scheduler import Demand, Policy, checked_plan, fair
 from llamaloom.engine.admission import Admission
 from llamaloom.engine.backend import Adapters, Span
 from llamaloom.engine.cache import PrefixCache
-from llamaloom.engine.decoder import Decoder
+from llamaloom.engine.decoder import Decoder, passes_for
 from llamaloom.engine.generation import Generation
 from llamaloom.engine.job import Job, Setting
 from llamaloom.engine.speculation import Speculator
@@ -139,10 +139,11 @@ class Batcher:
             return
         # Recurrent memory splits a batch wherever its slots do not follow one another.
         parts.sort(key=lambda part: part.job.tape.slot or 0)
-        spans = [part.span() for part in parts]
+        groups = passes_for(memory, [part.span() for part in parts])
+        parts = [parts[index] for indexes, _ in groups for index in indexes]
         memory.backend.set_adapters(jobs[0].tape.key.adapters)
         try:
-            logits, seconds = self.decoder.decode(memory.backend, spans, tune=True)
+            logits, seconds = self.decoder.step(memory.backend, [spans for _, spans in groups])
         except BaseException:
             # A failed decode leaves part of the batch in memory.
             for part in parts:

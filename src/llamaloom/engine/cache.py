@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from llamaloom.core.recurrence import Recurrence
 from llamaloom.core.trie import Trie, common_length
 from llamaloom.engine.memory import Memory
 from llamaloom.engine.tape import Key, Tape
@@ -38,6 +39,7 @@ class PrefixCache:
     def __init__(self, memory: Memory, byte_limit: int) -> None:
         self.entries: set[Tape] = set()
         self.host_bytes = 0
+        self.recurrence = Recurrence()
         self._memory = memory
         self._byte_limit = byte_limit
         self._tries: dict[Key, Trie[Tape]] = {}
@@ -81,18 +83,16 @@ class PrefixCache:
             self._drop(entry)
         self._trim(keep=tape)
 
-    def evict(self, keep: Tape | None = None) -> bool:
-        """Free the slot of one entry. False if none holds a slot."""
+    def evict(self, keep: Tape | None = None, *, cheap: bool = False) -> bool:
+        """Free the slot of one entry, if any. With `cheap`, only of one not worth keeping."""
         residents = self._memory.residents.values()
         idle = [tape for tape in residents if tape in self.entries and tape is not keep]
-        if not idle:
+        idle.sort(key=lambda tape: tape.used_at)
+        tape = next((tape for tape in idle if not (cheap and self._worth_keeping(tape))), None)
+        if tape is None:
             return False
-        tape = min(idle, key=lambda tape: tape.used_at)
-        assert tape.slot is not None
-        # The rows of a bulk job differ only in a short tail, and none is asked for again.
-        own = tape.computed - self._memory.ledger.shared_length(tape.slot)
-        worthwhile = own >= _WORTH_PARKING and (tape.continued or 2 * own >= tape.computed)
-        if self._byte_limit and worthwhile:
+        if self._byte_limit and self._worth_keeping(tape):
+            tape.awaited |= self.recurrence.active
             self._memory.park(tape)
         else:
             self._drop(tape)
@@ -105,6 +105,13 @@ class PrefixCache:
             self._drop(tape)
         self.host_bytes = 0
 
+    def _worth_keeping(self, tape: Tape) -> bool:
+        """The rows of a bulk job differ only in a short tail, and none is asked for again."""
+        assert tape.slot is not None
+        own = tape.computed - self._memory.ledger.shared_length(tape.slot)
+        expected = tape.awaited or self.recurrence.active
+        return own >= _WORTH_PARKING and (expected or 2 * own >= tape.computed)
+
     def _trim(self, keep: Tape | None) -> None:
         """Fit the byte limit. Entries that carry on from one another share their checkpoints."""
         seen: set[int] = set()
@@ -113,7 +120,7 @@ class PrefixCache:
         for tape in sorted(holders, key=lambda tape: (tape is not keep, -tape.used_at)):
             states = [part.state for part in (tape.parked, *tape.checkpoints) if part]
             size = sum(len(state) for state in states if id(state) not in seen)
-            one_off = tape.parked is not None and not tape.continued
+            one_off = tape.parked is not None and not tape.awaited
             unused += one_off
             surplus = one_off and unused > _MOST_PARKED_UNUSED
             if (surplus or self.host_bytes + size > self._byte_limit) and tape is not keep:

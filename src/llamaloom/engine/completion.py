@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from llamaloom.core.events import TextEvent, TokenLogprob
+from llamaloom.core.recurrence import TEMPLATE_TAIL
 from llamaloom.core.sampling import Choice
 from llamaloom.engine.generation import Generation
 
 # The events that a stream may run ahead of its reader.
 WINDOW = 64
-# The next turn's prompt often differs from this one's in its last few tokens, such as `<think>`.
-_TEMPLATE_TAIL = 8
 
 
 class Completion(Generation):
@@ -25,7 +24,7 @@ class Completion(Generation):
         super().begin()
         last = len(self.tape.tokens) - 1
         if self._setting.memory.may_stick(last):
-            self.marks |= {last, last - _TEMPLATE_TAIL}
+            self.marks |= {last, last - TEMPLATE_TAIL}
         self.advance()
 
     def end(self) -> None:

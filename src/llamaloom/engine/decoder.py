@@ -6,10 +6,14 @@ import sys
 import time
 from collections.abc import Sequence
 
+import numpy as np
+
 from llamaloom.core.penalties import Logits
 from llamaloom.core.stats import Stats
+from llamaloom.core.tiling import TILE, Run, passes
 from llamaloom.core.tuner import ThreadTuner
 from llamaloom.engine.backend import Backend, Span
+from llamaloom.engine.memory import Memory
 from llamaloom.engine.threads import Claim
 
 # A thread that shares its core is put aside every few milliseconds.
@@ -24,26 +28,65 @@ class Decoder:
         self._stats = stats
         self._tuner = ThreadTuner()
 
-    def decode(
-        self, backend: Backend, spans: Sequence[Span], *, tune: bool = False
-    ) -> tuple[Logits | None, float]:
+    def decode(self, backend: Backend, spans: Sequence[Span]) -> tuple[Logits | None, float]:
         """The logits, or None if the pool had no room, and the seconds that it took."""
         with self._claim.batch() as granted:
             self._stats.threads = self._tuner.threads(granted, self._claim.minimum)
             backend.set_threads(self._stats.threads)
-            switches, start = _preemptions(), time.perf_counter()
+            start = time.perf_counter()
             rows = backend.decode(spans)
             seconds = time.perf_counter() - start
         self._stats.decode_seconds += seconds
-        if tune and rows is not None:
-            contended = _preemptions() - switches > _CONTENDED_SWITCHES_PER_SECOND * seconds
-            self._tuner.observe(sum(len(span.tokens) for span in spans), seconds, contended)
         return rows, seconds
+
+    def step(self, backend: Backend, groups: Sequence[list[Span]]) -> tuple[Logits | None, float]:
+        """`decode` for each group. Only memory that rewinds may be given more than one."""
+        switches, seconds = _preemptions(), 0.0
+        found: list[Logits] = []
+        for index, spans in enumerate(groups):
+            rows, taken = self.decode(backend, spans)
+            seconds += taken
+            if rows is None:
+                for span in reversed([span for done in groups[:index] for span in done]):
+                    backend.truncate(span.slot, span.start)
+                return None, seconds
+            found.append(rows if spans is groups[-1] else rows.copy())
+        contended = _preemptions() - switches > _CONTENDED_SWITCHES_PER_SECOND * seconds
+        count = sum(len(span.tokens) for spans in groups for span in spans)
+        self._tuner.observe(count, seconds, contended)
+        return found[0] if len(found) == 1 else np.concatenate(found), seconds
 
     def rest(self) -> None:
         """Give up the share of threads."""
         self._stats.threads = 0
         self._claim.rest()
+
+
+def passes_for(memory: Memory, spans: list[Span]) -> list[tuple[list[int], list[Span]]]:
+    """Split a step into native calls: for each, the indexes of its spans, and what to decode."""
+    cost, rows = memory.backend.pass_cost, sum(len(span.tokens) for span in spans)
+    if cost is None or rows < TILE:
+        return [(list(range(len(spans))), spans)]
+    shared = memory.ledger.shared_length
+    runs = [Run(len(s.tokens), s.start + len(s.tokens), shared(s.slot)) for s in spans]
+    found = []
+    for one in passes(runs, memory.ledger.used + rows, cost):
+        group = [spans[index] for index in one.runs]
+        found.append((one.runs, _unequal(group) if one.tiled else group))
+    return found
+
+
+def _unequal(spans: list[Span]) -> list[Span]:
+    """Moving one row out of its run makes the engine tile short runs of equal length together."""
+    if len(spans) < 2:
+        return spans
+    first, second, *rest = spans
+    alike = all(len(span.tokens) == len(first.tokens) for span in spans)
+    if not (alike and 1 < len(first.tokens) < TILE) or second.start in second.outputs:
+        return spans
+    head = Span(second.slot, second.start, second.tokens[:1], ())
+    tail = Span(second.slot, second.start + 1, second.tokens[1:], second.outputs)
+    return [head, first, tail, *rest]
 
 
 if sys.platform == "win32":

@@ -43,6 +43,11 @@ class Engine:
         _engines.add(self)
         self._thread.start()
 
+    @property
+    def stopped(self) -> bool:
+        """Whether the thread has ended, because it was closed or because it failed."""
+        return self._stopped
+
     def call(self, function: Callable[[], _T]) -> Future[_T]:
         """Run `function` on the engine's thread."""
         future: Future[_T] = Future()

@@ -49,8 +49,8 @@ class Tape:
     # The leading tokens that have been computed at some time: doing so again is a replay.
     reached: int = 0
     used_at: int = 0
-    # Whether it carries on from the whole of a cached tape, as a conversation does.
-    continued: bool = False
+    # Whether a request is known to be coming back for it.
+    awaited: bool = False
     meter: Meter = field(default_factory=Meter)
 
     @property

@@ -50,6 +50,7 @@ class ContextParams:
     full_window: bool = False
     track_performance: bool = False
     vulkan: bool = False
+    pass_cost: float | None = None
 
 
 class NativeContext:
@@ -69,6 +70,7 @@ class NativeContext:
         self._serial: AbstractContextManager[Any] = _vulkan if params.vulkan else nullcontext()
         self._past_timings = (0, 0.0, 0, 0.0)
         self.track_performance = params.track_performance
+        self.pass_cost = params.pass_cost
         self.slots = params.slots
         self.window = model.window
         self.recurrent = model.recurrent or model.hybrid

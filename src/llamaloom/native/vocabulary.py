@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import operator
+import unicodedata
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
@@ -63,6 +64,9 @@ class NativeVocabulary:
             listed[index] for index in range(count.value) if 0 <= listed[index] < self.size
         )
         self._pieces: tuple[dict[int, bytes], dict[int, bytes]] = ({}, {})
+        flag = ctypes.create_string_buffer(8)
+        api.llama_model_meta_val_str(model.pointer, b"tokenizer.ggml.normalizer.nfc", flag, 8)
+        self._composes = flag.value == b"true"
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -87,6 +91,10 @@ class NativeVocabulary:
         self, text: str, *, add_bos: bool = False, parse_special: bool = False
     ) -> list[int]:
         encoded = _encode(text)
+        # The engine heeds this setting only for Unigram vocabularies.
+        if self._composes:
+            text = unicodedata.normalize("NFC", text)
+            encoded = text.encode()
         tokens = with_stack_for(text, lambda: self._tokenize(encoded, bool(parse_special)))
         if add_bos and self.bos is not None and tokens[:1] != [self.bos]:
             tokens.insert(0, self.bos)

@@ -1,0 +1,34 @@
+"""Tells conversations from bulk jobs, which the cache must treat differently."""
+
+from __future__ import annotations
+
+from collections import deque
+
+# A template may rewrite this many tokens at the end of its prompt, such as `<think>`.
+TEMPLATE_TAIL = 8
+_REMEMBERED = 256
+
+
+class Recurrence:
+    """`active` says whether a recent prompt went on from an earlier one."""
+
+    def __init__(self) -> None:
+        self._prompts: deque[tuple[int, list[int], int]] = deque(maxlen=_REMEMBERED)
+        self._left = 0
+
+    @property
+    def active(self) -> bool:
+        """Whether finished requests are likely to be continued."""
+        return self._left > 0
+
+    def note(self, prompt: list[int]) -> None:
+        """Count a new request."""
+        continues = any(
+            prompt[length - len(end) : length] == end and hash(tuple(prompt[:length])) == digest
+            for length, end, digest in self._prompts
+            if length + 2 * TEMPLATE_TAIL < len(prompt)
+        )
+        self._left = _REMEMBERED if continues else self._left - 1
+        stem = prompt[:-TEMPLATE_TAIL]
+        if stem:
+            self._prompts.append((len(stem), stem[-16:], hash(tuple(stem))))
