@@ -64,6 +64,9 @@ def _limit_options(command: Any) -> Any:
     show_default=True,
     help="How long running requests may go on after SIGTERM or Ctrl-C.",
 )
+@click.option(
+    "--cache-bytes", type=click.IntRange(min=0), help="The most host memory for cached prefixes."
+)
 @click.option("--access-log", is_flag=True, help="Log each request on stderr.")
 @_limit_options
 @shared.engine_options
@@ -82,6 +85,8 @@ def command(**options: Any) -> None:
     keywords = shared.engine_keywords(options)
     if options["chat_template"]:
         keywords["chat_template"] = options["chat_template"].read()
+    if options["cache_bytes"] is not None:
+        keywords["cache_bytes"] = options["cache_bytes"]
     ll.set_thread_limit(options["threads"])
     _log_to_stderr(options["access_log"])
     with runner.listen(options["host"], options["port"]) as listener, ExitStack() as bars:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Coroutine, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import Field
@@ -151,6 +151,11 @@ class _Text(Choice):
 
     def closing(self, result: ll.Result) -> Json:
         return self._part("", (), result.finish_reason)
+
+    def usage(self, result: ll.Result) -> ll.Usage:
+        # What the generation found in the cache, this request's scoring has just computed.
+        scored = self._echo and self._echo.scores
+        return replace(result.usage, cached_tokens=0) if scored else result.usage
 
     def logprob_count(self, result: ll.Result) -> int:
         return super().logprob_count(result) + len(self._echo.scores if self._echo else ())

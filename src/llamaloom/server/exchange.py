@@ -102,6 +102,8 @@ class Exchange:
         body = b"data: %b\n\n" % data
         async with self._writing:
             await self._write({"type": "http.response.body", "body": body, "more_body": True})
+            # A burst of events must leave the loop time for other streams, and to see a disconnect.
+            await asyncio.sleep(0)
 
     async def _answer(self, handler: Coroutine[Any, Any, None]) -> None:
         try:

@@ -56,6 +56,10 @@ class Choice:
         """The choice in its last chunk."""
         raise NotImplementedError
 
+    def usage(self, result: ll.Result) -> ll.Usage:
+        """The tokens to report."""
+        return result.usage
+
     def logprob_count(self, result: ll.Result) -> int:
         """How many tokens `whole` lists."""
         return len(result.logprobs or ())
@@ -80,7 +84,7 @@ async def answer(
     for choice, result in zip(choices, results, strict=True):
         if choice.given_result is None:
             service.metrics.observe(result)
-    usage = _usage(results, body.n)
+    usage = _usage([choices[i].usage(result) for i, result in enumerate(results)], body.n)
     if body.stream:
         return await chunks.finish(usage)
 
@@ -166,12 +170,12 @@ async def _result(generation: Coroutine[Any, Any, ll.Result]) -> ll.Result:
         return replace(error.result, finish_reason="length")
 
 
-def _usage(results: Sequence[ll.Result], n: int) -> Json:
+def _usage(usages: Sequence[ll.Usage], n: int) -> Json:
     """A prompt counts once, and as cached only where none of its choices computed it."""
-    groups = [[r.usage for r in results[start : start + n]] for start in range(0, len(results), n)]
+    groups = [usages[start : start + n] for start in range(0, len(usages), n)]
     prompt = sum(group[0].prompt_tokens for group in groups)
     cached = sum(min(usage.cached_tokens for usage in group) for group in groups)
-    completion = sum(result.usage.completion_tokens for result in results)
+    completion = sum(usage.completion_tokens for usage in usages)
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,

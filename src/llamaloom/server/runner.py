@@ -27,7 +27,7 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        listener = socket.create_server(address[:2], family=family, backlog=2048)  # type: ignore[arg-type]
+        listener = socket.create_server(address[:2], family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
         taken = getattr(error, "errno", None) == errno.EADDRINUSE
         cause = "it is in use. Choose another --port" if taken else str(error)
@@ -50,6 +50,8 @@ async def serve(
     config = uvicorn.Config(
         app,
         lifespan="off",
+        # Unlike httptools, it limits the size of headers.
+        http="h11",
         ws="none",
         access_log=access_log,
         log_config=None,

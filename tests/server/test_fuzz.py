@@ -1,0 +1,104 @@
+"""Changes one value at a time in full requests. `HYPOTHESIS_PROFILE=long` tries many more."""
+
+import json
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, "b"]}}, "required": ["a"]}
+FUNCTION = {"type": "function", "function": {"name": "f", "description": "", "parameters": SCHEMA}}
+CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+SAMPLING = {
+    "model": "",
+    "n": 1,
+    "seed": 1,
+    "stop": ["q"],
+    "logit_bias": {"97": 1},
+    "max_tokens": 3,
+    "temperature": 1,
+    "top_p": 1,
+    "top_k": 0,
+    "min_p": 0,
+    "repeat_penalty": 1,
+    "presence_penalty": 1,
+    "frequency_penalty": 1,
+    "ignore_eos": False,
+    "cache_salt": "",
+    "stream": False,
+    "stream_options": {"include_usage": True},
+    "grammar": None,
+    "regex": None,
+}
+CHAT = {
+    **SAMPLING,
+    "messages": [
+        {"role": "system", "content": [{"type": "text", "text": "a"}], "name": "a"},
+        {"role": "assistant", "content": None, "tool_calls": [CALL], "reasoning_content": "a"},
+        {"role": "tool", "tool_call_id": "1", "content": "a"},
+    ],
+    "tools": [FUNCTION],
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "logprobs": True,
+    "top_logprobs": 1,
+    "reasoning_budget": 1,
+    "reasoning_effort": None,
+    "chat_template_kwargs": {"enable_thinking": False},
+    "continue_final_message": False,
+    "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}},
+}
+ALLOWED = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [FUNCTION]}}
+REQUESTS = [
+    ("/v1/chat/completions", CHAT),
+    ("/v1/chat/completions", {**CHAT, "stream": True, "tool_choice": ALLOWED}),
+    ("/v1/completions", {**SAMPLING, "prompt": ["a", [97]], "echo": True, "logprobs": 1}),
+    ("/v1/completions", {**SAMPLING, "prompt": "a", "suffix": "b", "stream": True}),
+    ("/v1/embeddings", {"input": ["a", [97]], "dimensions": 2, "encoding_format": "float"}),
+    ("/v1/rerank", {"query": "a", "documents": ["a", {"text": "b"}], "top_n": 1, "truncate": True}),
+    ("/tokenize", {"content": "a", "model": "", "add_special": True, "parse_special": True}),
+    ("/detokenize", {"tokens": [97], "model": ""}),
+]
+WORDS = st.sampled_from(
+    [
+        *("type", "function", "name", "text", "content", "role", "user", "assistant", "messages"),
+        *("$ref", "#", "anyOf", "items", "enum", "pattern", "properties", "object", "required"),
+        *("tools", "bos_token", "self", "<|im_end|>", "<think>", "\0", "(", "{", "9" * 5000, "1"),
+    ]
+)
+NUMBERS = st.sampled_from([0, -1, 2, 263, 2**31, 2**63, 2**64, 10**400, 1e308, 5e-324, 0.5])
+VALUES = st.recursive(
+    st.none() | st.booleans() | NUMBERS | WORDS | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=3),
+    max_leaves=5,
+)
+
+
+def places(node, path=()):
+    keys = node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ()
+    for key in keys:
+        yield (*path, key)
+        yield from places(node[key], (*path, key))
+
+
+PLACES = [(path, body, place) for path, body in REQUESTS for place in places(body)]
+
+
+def test_the_unchanged_requests_succeed(server):
+    for path, body in REQUESTS:
+        response = server.http.post(path, json=body)
+        assert (response.status_code, '"error"' in response.text) == (200, False), response.text
+
+
+@given(st.lists(st.tuples(st.integers(0, len(PLACES) - 1), VALUES), min_size=3, max_size=3))
+def test_no_request_gives_a_500(server, changes):
+    for index, value in changes:
+        path, body, (*parents, last) = PLACES[index]
+        # Through JSON, so that a part which is used twice changes in one place only.
+        node = changed = json.loads(json.dumps(body))
+        for key in parents:
+            node = node[key]
+        node[last] = value
+        response = server.http.post(path, json=changed)
+        assert response.status_code in (200, 400), (path, parents, last, value, server.log)
+        assert "server_error" not in response.text, (path, parents, last, value, server.log)
+        assert response.status_code == 200 or response.json()["error"]["message"]
