@@ -113,6 +113,24 @@ def test_a_long_input_is_read_a_wave_at_a_time_and_up_to_its_fault(monkeypatch):
         next(waves)
 
 
+def test_the_rest_runs_again_after_ray_gives_up_but_not_for_ever():
+    from ray.exceptions import RayError
+
+    given, answered = [], []
+
+    def run(chunks):
+        given.append(chunks)
+        # Each pool answers one chunk, and none survives "bad".
+        if chunks[0] != "bad":
+            yield chunks[0]
+        raise RayError
+
+    with pytest.raises(RayError):
+        answered.extend(job.persistently(run, [*"abcd", "bad", "e"]))
+    assert answered == list("abcd")
+    assert [len(chunks) for chunks in given] == [6, 5, 4, 3, 2, 2, 2]
+
+
 def test_a_worker_with_another_model_answers_nothing(tiny_paths, monkeypatch):
     monkeypatch.setattr(job.socket, "gethostname", lambda: "node7")
     recipe = job._Recipe(str(tiny_paths["attention"]), {"threads": 1}, Task(prompt="{text}"))

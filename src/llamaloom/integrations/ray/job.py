@@ -13,7 +13,7 @@ import logging
 import pickle
 import socket
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +40,11 @@ _AT_ONCE = 2
 # Ray Data needs its whole input before it starts, so a long input goes in as several datasets.
 _WAVE_CHUNKS = 4096
 _WAVE_BYTES = 256 << 20
-_RETRIES = 5
+_RETRIES = 3
+# Pools of workers that may fail in a row before the job stops.
+_POOLS = 3
+
+_Chunk = dict[str, bytes]
 
 
 @dataclass(frozen=True)
@@ -86,27 +90,51 @@ class RayJob:
         """One record for each row, in order, as `Task.answer` gives."""
         _configure()
         size = _CHUNK * self._recipe.engine.get("sequences", 16)
-        for wave in waves(rows, size):
-            compute = ray.data.ActorPoolStrategy(
-                size=min(self.pool.workers, len(wave)),
-                max_tasks_in_flight_per_actor=_AT_ONCE,
-                max_concurrent_calls_per_actor=_AT_ONCE,
-                enable_true_multi_threading=True,
-            )
-            with _plain_errors():
-                chunks = ray.data.from_items(wave, override_num_blocks=len(wave))
-                answered = chunks.map(
-                    _Worker,
-                    fn_constructor_args=(self._recipe, self.model),
-                    compute=compute,
-                    max_task_retries=_RETRIES,
-                    **self._resources,
-                )
-                for chunk in answered.iter_rows():
+        with _plain_errors():
+            for wave in waves(rows, size):
+                for chunk in persistently(self._run, wave):
                     yield from _unwrapped(pickle.loads(chunk["records"]))
 
+    def _run(self, wave: list[_Chunk]) -> Iterable[_Chunk]:
+        compute = ray.data.ActorPoolStrategy(
+            size=min(self.pool.workers, len(wave)),
+            max_tasks_in_flight_per_actor=_AT_ONCE,
+            max_concurrent_calls_per_actor=_AT_ONCE,
+            enable_true_multi_threading=True,
+        )
+        answered = ray.data.from_items(wave, override_num_blocks=len(wave)).map(
+            _Worker,
+            fn_constructor_args=(self._recipe, self.model),
+            compute=compute,
+            max_task_retries=_RETRIES,
+            **self._resources,
+        )
+        chunks: Iterable[_Chunk] = answered.iter_rows()
+        return chunks
 
-def waves(rows: Iterable[Row], size: int) -> Iterator[list[dict[str, bytes]]]:
+
+def persistently(
+    run: Callable[[list[_Chunk]], Iterable[_Chunk]], wave: list[_Chunk]
+) -> Iterator[_Chunk]:
+    """The outputs of `run`, which is given the rest of `wave` again if Ray gives up on it.
+
+    Ray restarts a worker that dies. But it spends all its retries on a dead node's worker before
+    it knows that the node is gone.
+    """
+    done = failures = 0
+    while done < len(wave):
+        try:
+            for chunk in run(wave[done:]):
+                done, failures = done + 1, 0
+                yield chunk
+            return
+        except ray.exceptions.RayError:
+            failures += 1
+            if failures == _POOLS:
+                raise
+
+
+def waves(rows: Iterable[Row], size: int) -> Iterator[list[_Chunk]]:
     """Chunks of `size` rows, in lists of bounded size. Rows before an unreadable one come first.
 
     A chunk is pickled, because Arrow would force the rows' values into one schema.
@@ -148,7 +176,7 @@ class _Worker:
         except (Error, OSError) as error:
             self._failure = error
 
-    def __call__(self, chunk: Mapping[str, bytes]) -> dict[str, bytes]:
+    def __call__(self, chunk: _Chunk) -> _Chunk:
         try:
             rows = pickle.loads(chunk["rows"])
             outcome = self._failure or list(self._task.answer(self._llm, rows))
