@@ -106,12 +106,12 @@ def test_each_template_is_recognised_as_its_family(byte_vocabulary, family):
 def test_a_rendered_call_is_allowed_and_read_back_however_it_is_split(chat_for, family, kind):
     chat, vocabulary = chat_for(TEMPLATES[family], kind)
     calls = [("book", TRIP), ("book_now", {})][: 2 if EVERY[family].parallel else 1]
-    prepared = chat.prepare("Hi", tools=TOOLS)
+    prepared = chat.prepare("Hi", tools=TOOLS, parallel_tool_calls=True)
     text = closing(prepared, vocabulary) + rendered_calls(vocabulary, TEMPLATES[family], calls)
     assert parse(prepared.parser, by_byte(text)) == ("", "", calls)
     assert parse(chat.prepare("Hi", tools=TOOLS).parser, [text]) == ("", "", calls)
     assert accepts(prepared.constraint, vocabulary, text)
-    required = chat.prepare("Hi", tools=TOOLS, tool_choice="required")
+    required = chat.prepare("Hi", tools=TOOLS, tool_choice="required", parallel_tool_calls=True)
     assert accepts(required.constraint, vocabulary, text)
     assert required.tokens == prepared.tokens
 

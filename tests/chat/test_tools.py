@@ -166,3 +166,10 @@ def test_without_tools_a_call_is_just_text(chat_for):
     prepared = chat_for(QWEN)[0].prepare("Hi")
     assert prepared.constraint is None
     assert parse(prepared.parser, [CALL % "a"]) == ("", CALL % "a", [])
+
+
+@pytest.mark.parametrize("parallel", [None, True])
+def test_the_generic_form_makes_one_call_unless_more_are_asked_for(chat_for, parallel):
+    chat, vocabulary = chat_for(None)
+    constraint = chat.prepare("Hi", tools=TWO, parallel_tool_calls=parallel).constraint
+    assert accepts(constraint, vocabulary, REPLIES["both"]) == bool(parallel)

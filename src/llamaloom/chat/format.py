@@ -91,7 +91,7 @@ class ChatFormat:
         system: str | None = None,
         tools: Iterable[ToolLike | Tool] | None = None,
         tool_choice: str | Mapping[str, Any] | None = "auto",
-        parallel_tool_calls: bool = True,
+        parallel_tool_calls: bool | None = None,
         answer: Grammar | None = None,
         reasoning_budget: int | None = None,
         template_options: Mapping[str, Any] | None = None,
@@ -110,10 +110,14 @@ class ChatFormat:
         dialect, start, tokens, _ = self._prompt(history, offered, template_options, continue_final)
         state = None if answer is None else answer.start(self._vocabulary)
         reasons = dialect.style is not None and start in ("open", "reasoning")
+        family = dialect.family if offered else GENERIC
+        if parallel_tool_calls is None:
+            # A model that never learned the form goes on calling for as long as it may.
+            parallel_tool_calls = family is not GENERIC
         shape = ReplyShape(
             style=dialect.style,
             start=start,
-            family=dialect.family if offered else GENERIC,
+            family=family,
             tools={named: offered[named]} if named else offered,
             choice=choice,
             parallel=bool(parallel_tool_calls) and not named,

@@ -20,7 +20,9 @@ To call one, reply in this form:
 <tool_call>
 {{"name": <function name>, "arguments": <JSON object>}}
 </tool_call>
-Its result comes back in <tool_response> tags. Use the result to answer in plain words."""
+Its result comes back in the next message."""
+# Without this, or with results in tags, a small model goes on calling instead of answering.
+_AFTER_RESULTS = "Unless you need more, tell me in plain words what you found."
 
 
 def _join(*texts: str) -> str:
@@ -121,18 +123,23 @@ def spell_out_tools(
 ) -> list[Message]:
     """Write tools, calls and results as ordinary system, assistant and user text."""
     result: list[Message] = []
+    names: dict[str, str] = {}
     after_result = False
-    for message in messages:
+    for message, following in zip(messages, [*messages[1:], None], strict=True):
         plain = {key: value for key, value in message.items() if key != "tool_calls"}
         if calls := message.get("tool_calls"):
             blocks = [f"<tool_call>\n{_dump(call['function'])}\n</tool_call>" for call in calls]
             plain["content"] = "\n".join(filter(None, [message["content"], *blocks]))
+            names = {call["id"]: call["function"]["name"] for call in calls}
         elif message["role"] == "tool":
-            text = f"<tool_response>\n{message['content']}\n</tool_response>"
+            name = names.get(message["tool_call_id"], "The function")
+            text = f"{name} returned: {message['content']}"
+            if following is None or following["role"] not in ("tool", "user"):
+                text = _join(text, _AFTER_RESULTS)
             plain = {"role": "user", "content": text}
         if after_result and plain["role"] == "user":
             # Many templates insist that user and assistant take turns.
-            result[-1]["content"] += "\n" + plain["content"]
+            result[-1]["content"] += "\n\n" + plain["content"]
         else:
             result.append(plain)
         after_result = message["role"] == "tool"

@@ -31,7 +31,7 @@ class Script:
 
 
 def saying(*replies):
-    return {"logits_processor": Script(*replies)}
+    return {"logits_processor": Script(*replies), "parallel_tool_calls": True}
 
 
 def call(name, /, **arguments):

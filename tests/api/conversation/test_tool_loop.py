@@ -42,7 +42,7 @@ def test_a_call_is_run_and_its_result_goes_back_to_the_model(llm):
     function = {"name": "add", "arguments": '{"a": 2, "b": 3}'}
     made = {"id": answered["tool_call_id"], "type": "function", "function": function}
     assert asked == {"role": "assistant", "content": None, "tool_calls": [made]}
-    assert "<tool_response>\n5\n</tool_response>" in script.prompts[1]
+    assert "user\nadd returned: 5\n" in script.prompts[1]
     assert result.usage.cached_tokens >= len(script.prompts[0]) + len(call("add", a=2, b=3))
 
 
@@ -196,7 +196,7 @@ def test_the_required_calls_of_a_real_model_validate():
     schema = as_tools([add])["add"].parameters
     with ll.LLM("HuggingFaceTB/SmolLM2-135M-Instruct", context_size=512, threads=1) as llm:
         prompts = ["What is 2 + 3?", "Add 40 and 2.", "Hello!", "Write a poem."]
-        options = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 80}
+        options = {"tool_choice": "required", "max_tokens": 80}
         for result in llm.map(prompts, tools=[add], **options):
             assert result.error is None
             (asked,) = result.tool_calls
