@@ -29,7 +29,7 @@ def typed_lines(commands: Mapping[str, str], *, remember: bool) -> Iterator[str]
         event.current_buffer.insert_text("\n")
 
     session: PromptSession[str] = PromptSession(
-        [("bold", "> ")],
+        "> ",
         history=_history() if remember else InMemoryHistory(),
         completer=_Commands(commands),
         complete_while_typing=False,
