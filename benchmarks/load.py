@@ -31,7 +31,7 @@ HOST, PATH = "127.0.0.1", "/v1/chat/completions"
 # Fewer places than clients, so that the queue fills.
 SEQUENCES, QUEUE = 16, 40
 CACHE_BYTES = 4 << 20
-MOST_GROWTH_MIB = 8
+MOST_GROWTH_MIB = 5
 PROPER = ("answered", "refused as malformed", "disconnected")
 MALFORMED: tuple[bytes | dict[str, Any], ...] = (
     b'{"messages": [',
@@ -58,11 +58,11 @@ class Report:
     log: str
 
     def faults(self) -> list[str]:
-        """What went wrong. The first quarter warms the server up."""
+        """What went wrong. The first half fills the server's caches."""
         found = [f"{n} times {what}" for what, n in self.outcomes.items() if what not in PROPER]
         if self.leaked:
             found.append("a sequence or a place in the queue leaked")
-        if (growth := self.memory[-1] - self.memory[0]) > MOST_GROWTH_MIB:
+        if (growth := self.memory[-1] - self.memory[1]) > MOST_GROWTH_MIB:
             found.append(f"memory grew by {growth:.1f} MiB")
         return [*found, f"the server logged: {self.log}"] if self.log else found
 

@@ -137,10 +137,9 @@ def test_json_object(chat):
 def test_streamed_tool_calls_accumulate_to_the_whole_answer(client):
     fields = {"model": "any", "messages": HELLO, "tools": TOOLS, "tool_choice": "required"}
     fields |= CALLING
-    # A newline leads on to another call.
-    fields["logit_bias"] = {str(ord("\n")): 7}
-    counts = set()
-    for seed in range(4):
+    # A newline and "<" begin another call, until the penalty has outgrown their bias.
+    fields |= {"logit_bias": {str(ord("\n")): 40, str(ord("<")): 18}, "frequency_penalty": 2}
+    for seed in range(2):
         whole = client.chat.completions.parse(**fields, seed=seed).choices[0]
         with client.chat.completions.stream(**fields, seed=seed) as stream:
             joined = stream.get_final_completion().choices[0]
@@ -151,10 +150,9 @@ def test_streamed_tool_calls_accumulate_to_the_whole_answer(client):
             (c.function.name, c.function.parsed_arguments) for c in whole.message.tool_calls
         ]
         assert [len(call.id) for call in calls] == [9] * len({call.id for call in calls})
-        counts.add(len(calls))
+        assert len(calls) > 1
         single = client.chat.completions.create(**fields, seed=seed, parallel_tool_calls=False)
         assert len(single.choices[0].message.tool_calls) == 1
-    assert max(counts) > 1
 
 
 def test_a_named_tool_is_called_and_its_result_goes_back(chat):

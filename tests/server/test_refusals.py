@@ -42,6 +42,8 @@ def error_of(response, status=400):
         (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "image_url"),
         (CHAT, {"messages": [{"role": "user", "content": "a" * CONTEXT}]}, "holds 2,048. Shorten"),
         (CHAT, {"messages": HELLO * 2049}, "the limit is 2,048"),
+        (CHAT, {"messages": [{"role": "user", "content": "a" * 64 * CONTEXT}]}, "over 64 for"),
+        (TEXT, {"prompt": ["a", "é" * 33 * CONTEXT]}, "135,168 bytes"),
         (CHAT, {"n": 129}, "the limit is 128"),
         (CHAT, {"n": True}, "n is True"),
         (CHAT, {"temperature": "1"}, "temperature"),

@@ -15,7 +15,7 @@ from typing_extensions import Self
 
 from llamaloom.server.errors import Refusal, unsupported
 from llamaloom.server.exchange import Exchange
-from llamaloom.server.limits import MAX_NESTING, Limits
+from llamaloom.server.limits import MAX_BYTES_PER_TOKEN, MAX_NESTING, Limits
 
 # A larger body is parsed on a thread, so that streams go on meanwhile.
 _SMALL_BODY = 64 << 10
@@ -85,6 +85,17 @@ def check_count(name: str, count: int, limit: int, what: str = "items") -> None:
 def check_schema(name: str, schema: Any, limits: Limits) -> None:
     """Refuse a schema or grammar that is too large."""
     check_count(name, len(to_json(schema)), limits.max_schema_bytes, "bytes")
+
+
+def check_length(name: str, size: int, context_size: int) -> None:
+    """Refuse a prompt of `size` bytes that would take seconds to tokenize and cannot fit."""
+    if size > context_size * MAX_BYTES_PER_TOKEN:
+        raise Refusal(
+            f"{name} has {size:,} bytes, over {MAX_BYTES_PER_TOKEN} for each of the "
+            f"{context_size:,} tokens that the context holds. Shorten the input.",
+            name,
+            code="context_length_exceeded",
+        )
 
 
 def _are_ids(value: Any) -> bool:

@@ -7,9 +7,10 @@ from collections.abc import Coroutine, Iterable
 from typing import Any, Literal
 
 from pydantic import Field
+from pydantic_core import to_json
 
 import llamaloom as ll
-from llamaloom.server.bodies import check_count, check_schema
+from llamaloom.server.bodies import check_count, check_length, check_schema
 from llamaloom.server.errors import Refusal, unsupported
 from llamaloom.server.exchange import Exchange
 from llamaloom.server.generation import Choice, Events, Json, answer
@@ -85,6 +86,7 @@ async def chat_completions(service: Service, exchange: Exchange) -> None:
     """Answer a conversation."""
     llm = service.llm.engine
     body = await _ChatBody.read(exchange, service.limits)
+    check_length("messages", len(to_json(body.messages)), llm.context_size)
     shared = body.chat_keywords(llm.model)
     choices = [_Reply(llm, body.messages, {**body.keywords(i), **shared}) for i in range(body.n)]
     with service.llm.queue.place(len(choices), seats=llm.sequences):

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import Field
 
 import llamaloom as ll
-from llamaloom.server.bodies import Inputs, check_count
+from llamaloom.server.bodies import Inputs, check_count, check_length
 from llamaloom.server.errors import Refusal, unsupported
 from llamaloom.server.exchange import Exchange
 from llamaloom.server.generation import Choice, Events, Json, answer
@@ -57,6 +57,8 @@ async def completions(service: Service, exchange: Exchange) -> None:
     """Continue one prompt or several."""
     llm = service.llm.engine
     body = await _CompletionBody.read(exchange, service.limits)
+    longest = max((len(one.encode()) for one in body.prompt if isinstance(one, str)), default=0)
+    check_length("prompt", longest + len(body.suffix.encode()), llm.context_size)
     if body.suffix and llm.model.special_tokens.infill_middle is None:
         raise unsupported("suffix", "This model has no fill-in-the-middle tokens.")
     with service.llm.queue.place(len(body.prompt) * body.n, seats=llm.sequences):

@@ -8,6 +8,8 @@ from llamaloom.core import checks
 
 MAX_NESTING = 128
 MAX_LOGPROBS = 20
+# Text takes about 4. A prompt with more for each token of the context is not worth tokenizing.
+MAX_BYTES_PER_TOKEN = 64
 
 
 @dataclass(frozen=True, kw_only=True)
