@@ -139,6 +139,7 @@ def test_streamed_tool_calls_accumulate_to_the_whole_answer(client):
     fields |= CALLING
     # A newline and "<" begin another call, until the penalty has outgrown their bias.
     fields |= {"logit_bias": {str(ord("\n")): 40, str(ord("<")): 18}, "frequency_penalty": 2}
+    fields["parallel_tool_calls"] = True
     for seed in range(2):
         whole = client.chat.completions.parse(**fields, seed=seed).choices[0]
         with client.chat.completions.stream(**fields, seed=seed) as stream:
@@ -151,7 +152,7 @@ def test_streamed_tool_calls_accumulate_to_the_whole_answer(client):
         ]
         assert [len(call.id) for call in calls] == [9] * len({call.id for call in calls})
         assert len(calls) > 1
-        single = client.chat.completions.create(**fields, seed=seed, parallel_tool_calls=False)
+        single = client.chat.completions.create(**fields | {"parallel_tool_calls": False})
         assert len(single.choices[0].message.tool_calls) == 1
 
 
