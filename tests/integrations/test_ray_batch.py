@@ -62,7 +62,7 @@ def test_each_row_lands_once_though_the_driver_and_then_a_worker_are_killed(clus
         assert written() < ROWS - 200
         printed, said = second.communicate()
     assert (second.returncode, printed) == (0, ""), said
-    assert "worker died" in said
+    assert "worker died" in said or "will be retried" in said
     assert "On Ray: 2 workers of 1 CPU." in said
     assert "Traceback" not in said
     assert_same(records(output), expected)

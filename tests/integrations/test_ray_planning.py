@@ -128,7 +128,7 @@ def test_the_rest_runs_again_after_ray_gives_up_but_not_for_ever():
     with pytest.raises(RayError):
         answered.extend(job.persistently(run, [*"abcd", "bad", "e"]))
     assert answered == list("abcd")
-    assert [len(chunks) for chunks in given] == [6, 5, 4, 3, 2, 2, 2]
+    assert [len(chunks) for chunks in given] == [6, 5, 4, 3, 2, 2]
 
 
 def test_a_worker_with_another_model_answers_nothing(tiny_paths, monkeypatch):

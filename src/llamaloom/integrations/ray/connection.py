@@ -29,16 +29,14 @@ def connected(address: str) -> Iterator[None]:
     import ray
 
     own = {"include_dashboard": False} if address == LOCAL else {}
-    try:
+    # Standard output may be the job's output. Ray reports deaths there, up to its shutdown.
+    with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
+        stack.callback(ray.shutdown)
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **own)
         except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
             raise ConnectionError(f"Cannot use Ray at {address!r}: {error}") from error
-        # Standard output may be the job's output, and Ray reports a worker's death there.
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        ray.shutdown()
+        yield
 
 
 def _check_reachable(address: str) -> None:
