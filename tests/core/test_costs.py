@@ -37,7 +37,7 @@ def test_a_draft_model_that_costs_too_much_is_not_used():
 def run(tuner, steps, seconds, contended):
     used = []
     for _ in range(steps):
-        used.append(tuner.threads(2, 1))
+        used.append(tuner.threads(2, 1, 1))
         tuner.observe(1, seconds[used[-1]], contended)
     return used
 
@@ -52,4 +52,19 @@ def test_threads_drop_beside_busy_work_and_come_back_after_it():
 def test_the_minimum_holds():
     tuner = ThreadTuner()
     run(tuner, 50, {1: 30, 2: 66}, True)
-    assert tuner.threads(2, 2) == 2
+    assert tuner.threads(2, 2, 1) == 2
+
+
+def test_no_trial_is_spent_on_a_step_unlike_the_last():
+    tuner = ThreadTuner()
+    run(tuner, 4, {2: 66}, True)
+    assert (tuner.threads(2, 1, 500), tuner.threads(2, 1, 1)) == (2, 1)
+
+
+def test_one_slow_step_does_not_rule_a_size_out_for_good():
+    throttle, chances = measured({1: 20}), [[0.9]]
+    throttle.costs.observe(2, 400)
+    assert throttle.lengths(chances, requests=1, rows=1, room=1) == [0]
+    for _ in range(300):
+        throttle.costs.observe(1, 20)
+    assert throttle.lengths(chances, requests=1, rows=1, room=1) == [1]

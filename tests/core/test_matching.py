@@ -46,6 +46,15 @@ def test_a_loop_goes_round_and_an_earlier_output_stops_at_its_end():
     assert copying.match().continuation(5) == [9, 6]
 
 
+def test_a_copy_resumes_after_a_small_change_rather_than_at_an_earlier_lookalike():
+    source = [5, 70, *range(10, 22), 99, 5, 30, 31, 32, 0]
+    matcher = SuffixMatcher(History())
+    matcher.extend(source, output=False)
+    for token in [*range(10, 22), 98, 97, 5]:
+        matcher.extend([token])
+    assert matcher.match().continuation(3) == [30, 31, 32]
+
+
 def test_history_is_bounded():
     history = History(100)
     for start in range(0, 1000, 10):

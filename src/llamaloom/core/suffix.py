@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 _SEPARATOR = -1
 _HISTORY_TOKENS = 16_384
+# After a copy this long breaks off, it is looked for again within so many tokens on either side.
+_LONG_COPY = 8
+_DETOUR = 12
 
 
 class Match(NamedTuple):
@@ -16,6 +19,8 @@ class Match(NamedTuple):
     source: list[int]
     end: int
     from_history: bool
+    # Whether it takes up a long copy that a small change had interrupted.
+    resumed: bool = False
 
     def continuation(self, limit: int) -> list[int]:
         """What followed that copy."""
@@ -108,10 +113,15 @@ class SuffixMatcher:
     def __init__(self, history: History) -> None:
         self._own = Automaton()
         self._cursors = [(past, (0, 0, 0)) for past in history.generations]
+        # The end of the last long copy in its source, and in the text.
+        self._copy: tuple[int, int] | None = None
 
     def extend(self, tokens: list[int], *, output: bool = True) -> None:
         """Append to the text. Only output is looked for in the history."""
         self._own.extend(tokens)
+        length, end = self._own.repeat()
+        if output and length >= _LONG_COPY:
+            self._copy = (end, len(self._own.tokens))
         for token in tokens if output else ():
             self._cursors = [(past, past.follow(*at[:2], token)) for past, at in self._cursors]
 
@@ -122,4 +132,21 @@ class SuffixMatcher:
         for past, (_, length, end) in self._cursors:
             if length > best.length and past.tokens[end] != _SEPARATOR:
                 best = Match(length, past.tokens, end, True)
+        return (self._resumed() if best.length < _LONG_COPY else None) or best
+
+    def _resumed(self) -> Match | None:
+        tokens = self._own.tokens
+        if self._copy is None or len(tokens) - self._copy[1] > _DETOUR + _LONG_COPY:
+            return None
+        source, broke = self._copy
+        best = None
+        for end in range(source, min(source + _DETOUR + _LONG_COPY, broke)):
+            length = 0
+            while (
+                length < min(end, len(tokens) - broke)
+                and tokens[end - 1 - length] == tokens[-1 - length]
+            ):
+                length += 1
+            if length > (best.length if best else 0):
+                best = Match(length, tokens, end, False, True)
         return best

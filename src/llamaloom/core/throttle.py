@@ -9,11 +9,13 @@ from collections.abc import Callable, Hashable, Sequence
 _EXACT_ROWS = 16
 # Until it is measured, a further row is taken to cost this share of the mean row.
 _HOPEFUL_SLOPE = 0.3
-_MEMORY = 0.97
+_MEMORY = 0.985
 _PRIOR_WEIGHT = 4.0
 _MARGIN = 1.03
 _PROBE_EVERY = 48
 _PROBE_DISCOUNT = 0.9
+# One unlucky step would rule its size out for good, so thin evidence lapses after so many steps.
+_LAPSE = 256
 
 
 class HitRates:
@@ -46,9 +48,15 @@ class StepCosts:
         self._shape: dict[int, float] = {}
         self._seen: dict[int, int] = {}
         self._previous = 0
+        self._steps = 0
 
     def observe(self, rows: int, seconds: float) -> None:
         """Count one step."""
+        self._steps += 1
+        if self._steps % _LAPSE == 0:
+            for size in [size for size in self._sizes if self._seen[size] <= 2]:
+                self._sizes.remove(size)
+                del self._shape[size], self._seen[size]
         size = _bucket(rows)
         cost = max(seconds, 1e-9) * size / rows / self._level
         seen = self._seen[size] = self._seen.get(size, 0) + 1

@@ -16,8 +16,9 @@ from llamaloom.engine.backend import Backend, Span
 from llamaloom.engine.memory import Memory
 from llamaloom.engine.threads import Claim
 
-# A thread that shares its core is put aside every few milliseconds.
-_CONTENDED_SWITCHES_PER_SECOND = 60
+# A thread that shares its core is put aside about 250 times a second; an idle machine
+# was seen to reach 100.
+_CONTENDED_SWITCHES_PER_SECOND = 160
 
 
 class Decoder:
@@ -28,10 +29,12 @@ class Decoder:
         self._stats = stats
         self._tuner = ThreadTuner()
 
-    def decode(self, backend: Backend, spans: Sequence[Span]) -> tuple[Logits | None, float]:
+    def decode(
+        self, backend: Backend, spans: Sequence[Span], step_rows: int = 0
+    ) -> tuple[Logits | None, float]:
         """The logits, or None if the pool had no room, and the seconds that it took."""
         with self._claim.batch() as granted:
-            self._stats.threads = self._tuner.threads(granted, self._claim.minimum)
+            self._stats.threads = self._tuner.threads(granted, self._claim.minimum, step_rows)
             backend.set_threads(self._stats.threads)
             start = time.perf_counter()
             rows = backend.decode(spans)
@@ -42,9 +45,10 @@ class Decoder:
     def step(self, backend: Backend, groups: Sequence[list[Span]]) -> tuple[Logits | None, float]:
         """`decode` for each group. Only memory that rewinds may be given more than one."""
         switches, seconds = _preemptions(), 0.0
+        count = sum(len(span.tokens) for spans in groups for span in spans)
         found: list[Logits] = []
         for index, spans in enumerate(groups):
-            rows, taken = self.decode(backend, spans)
+            rows, taken = self.decode(backend, spans, count)
             seconds += taken
             if rows is None:
                 for span in reversed([span for done in groups[:index] for span in done]):
@@ -52,7 +56,6 @@ class Decoder:
                 return None, seconds
             found.append(rows if spans is groups[-1] else rows.copy())
         contended = _preemptions() - switches > _CONTENDED_SWITCHES_PER_SECOND * seconds
-        count = sum(len(span.tokens) for spans in groups for span in spans)
         self._tuner.observe(count, seconds, contended)
         return found[0] if len(found) == 1 else np.concatenate(found), seconds
 

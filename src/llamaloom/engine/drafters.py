@@ -11,8 +11,10 @@ from llamaloom.core.throttle import HitRates
 from llamaloom.errors import InputError
 
 # The chance that a copy goes on, by the least length of the match, until it has been observed.
-_PRIORS = ((24, 0.92), (12, 0.85), (8, 0.75), (6, 0.65), (4, 0.5), (3, 0.4), (2, 0.28), (1, 0.12))
-_LONGEST_DRAFT = 48
+_PRIORS = ((32, 0.96), (16, 0.92), (8, 0.8), (6, 0.65), (4, 0.5), (3, 0.4), (2, 0.28), (1, 0.12))
+# A copy that resumes where it broke off is as likely to go on as one this much longer.
+_RESUMED_BONUS = 6
+_LONGEST_DRAFT = 63
 _HOPELESS = 0.08
 
 
@@ -141,8 +143,9 @@ class AutoDrafter(Drafter):
         return self._matcher
 
     def _kind(self, match: Match, offset: int) -> tuple[object, float]:
-        least, prior = next(row for row in _PRIORS if match.length + offset >= row[0])
-        return (self._style, match.from_history, least), prior
+        length = match.length + offset + _RESUMED_BONUS * match.resumed
+        least, prior = next(row for row in _PRIORS if length >= row[0])
+        return (self._style, match.from_history, match.resumed and length < 16, least), prior
 
 
 def call_hook(predictor: object, name: str, *args: Any) -> None:
