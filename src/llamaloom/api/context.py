@@ -33,6 +33,11 @@ class _Reports:
         raise NotImplementedError
 
     @property
+    def model(self) -> Model:
+        """The model that it runs."""
+        return self._context._runtime.model
+
+    @property
     def context_size(self) -> int:
         """The most tokens that one sequence holds."""
         return self._context._runtime.context_size
@@ -95,11 +100,6 @@ class Context(_Reports, Resource):
         self._vacancies = [None] * sequences
         release = self._runtime.engine.close
         Resource.__init__(self, "context", release, parent=model, on_close=given.get("on_close"))
-
-    @property
-    def model(self) -> Model:
-        """The model that it runs."""
-        return self._runtime.model
 
     def sequence(self, **options: Unpack[SequenceOptions]) -> Sequence:
         """Open an empty sequence. Raises `OverloadedError` when none is left."""
