@@ -160,6 +160,16 @@ def test_a_full_queue_refuses_at_once_and_recovers(new_llm):
     llm.stream_complete("a").close()
 
 
+def test_a_refused_request_opens_no_place_in_the_queue(new_llm):
+    llm = new_llm(sequences=1, max_queue=0, dispatch="manual")
+    with llm.stream_complete("a"):
+        for _ in range(3):
+            with pytest.raises(ll.OverloadedError):
+                llm.stream_complete("a")
+            llm.clear_cache()  # Waits until the engine has seen all that was posted.
+        assert llm.stats().requests == 1
+
+
 def test_closing_from_another_thread_or_a_callback_fails_the_waiters(new_llm):
     llm = new_llm(dispatch="manual")
     with ThreadPoolExecutor(3) as pool:

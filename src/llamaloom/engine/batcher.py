@@ -74,15 +74,15 @@ class Batcher:
 
     def add(self, job: Job[Any]) -> None:
         """Take on a job."""
-        job.id = next(self._ids)
+        job.id, job.added = next(self._ids), True
         self.setting.stats.requests += 1
         self.deadline = min(self.deadline, job.deadline)
         self.admission.add(job)
         self.apply(job, job.begin)
 
     def apply(self, job: Job[Any], action: Callable[[], object]) -> None:
-        """Run one of the job's methods between steps, unless it has ended."""
-        if not job.done:
+        """Run one of the job's methods between steps, unless it was refused or has ended."""
+        if job.added and not job.done:
             _guarded(job, action)
             self._retire([job])
 

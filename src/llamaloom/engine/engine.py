@@ -65,8 +65,12 @@ class Engine:
             self._submitted += 1
 
         def add() -> None:
-            if prepare:
-                prepare()
+            try:
+                if prepare:
+                    prepare()
+            except BaseException:
+                self.batcher.ended += 1
+                raise
             self.batcher.add(job)
 
         self._post(add, job.mailbox.fail)

@@ -72,6 +72,7 @@ class Job(Generic[_R]):
         self.mailbox: Mailbox[Any, _R] = Mailbox()
         self.created = time.monotonic()
         self.deadline = math.inf if terms.timeout is None else self.created + terms.timeout
+        self.added = False
         self.done = False
         self.error: BaseException | None = None
         self.cached: int | None = None
