@@ -6,6 +6,8 @@ import textwrap
 
 import pytest
 
+from tests.support.tiny_models import write_adapter
+
 
 @pytest.fixture
 def child(tiny_paths):
@@ -58,6 +60,53 @@ def test_a_forked_child_is_told_to_spawn_and_the_parent_goes_on(child):
         print(os.wait()[1], llm.complete("a", max_tokens=5).tokens == before)
     """
     assert child(code) == ["True", "True", "0", "True"]
+
+
+def test_a_stream_from_before_a_fork_refuses_to_be_read_and_still_closes(child):
+    code = """
+        import os, signal
+        llm = ll.LLM(PATH, threads=1)
+        sequence = llm.model.context(threads=1).sequence()
+        streams = [llm.stream_complete("a", max_tokens=200), sequence.generate([65], max_tokens=9)]
+        if os.fork() == 0:
+            signal.alarm(30)
+            for stream in streams:
+                try:
+                    with stream:
+                        list(stream)
+                except ll.StateError as error:
+                    print("spawn" in str(error), flush=True)
+            os._exit(0)
+        print(os.wait()[1], len(list(streams[1])))
+    """
+    assert child(code) == ["True", "True", "0", "9"]
+
+
+def test_ctrl_c_inside_a_native_load_is_raised_and_not_dropped(child, tmp_path):
+    code = f"""
+        import logging, signal
+        model = ll.Model(PATH)
+        armed = []
+
+        class Interrupter(logging.Handler):
+            def emit(self, record):
+                if armed:
+                    signal.raise_signal(armed.pop())
+
+        logger = logging.getLogger("llamaloom.native")
+        logger.setLevel(logging.DEBUG)
+        logger.addHandler(Interrupter())
+        adapter = {str(write_adapter(tmp_path / "adapter.gguf"))!r}
+        for load in (lambda: ll.Model(PATH), model.context, lambda: model.adapter(adapter)):
+            armed.append(signal.SIGINT)
+            try:
+                load()
+            except KeyboardInterrupt:
+                print("raised")
+        print(signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+        print(len(ll.LLM(model, threads=1, lora=adapter).complete("a", max_tokens=3).tokens))
+    """
+    assert child(code) == ["raised", "raised", "raised", "True", "3"]
 
 
 def test_ctrl_c_stops_a_long_prompt_within_a_batch(child):

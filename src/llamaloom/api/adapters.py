@@ -16,6 +16,7 @@ from llamaloom.models.inspection import GGUFInfo, read_gguf
 from llamaloom.models.progress import OnProgress, Progress
 from llamaloom.native.adapter import load_adapter
 from llamaloom.native.handle import refuse_pickling
+from llamaloom.native.library import held_interrupts
 from llamaloom.native.model import NativeModel
 
 _One: TypeAlias = "str | os.PathLike[str] | Adapter"
@@ -30,8 +31,9 @@ class Adapter:
 
     def __init__(self, model: NativeModel, info: GGUFInfo) -> None:
         self._info = info
-        self._handle = load_adapter(model, info.paths[0])
-        weakref.finalize(self, self._handle.close).atexit = False
+        with held_interrupts():
+            self._handle = load_adapter(model, info.paths[0])
+            weakref.finalize(self, self._handle.close).atexit = False
 
     @property
     def path(self) -> Path:

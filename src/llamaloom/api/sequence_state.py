@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -49,6 +50,7 @@ class SequenceState:
         self.closed = False
         # A change to the tape that was posted, but that nobody has waited for.
         self.unsettled: concurrent.futures.Future[None] | None = None
+        self._pid = os.getpid()
         self._vacancies = vacancies
         self._busy = threading.Lock()
         try:
@@ -102,12 +104,12 @@ class SequenceState:
 
     def settle(self) -> None:
         """Wait for `unsettled`, which takes one batch at most."""
-        if self.unsettled and not on_engine_thread():
+        if self.unsettled and not on_engine_thread() and self._pid == os.getpid():
             concurrent.futures.wait([self.unsettled])
 
     def settled(self) -> Flow[None]:
         """`settle`, for a flow."""
-        if self.unsettled and not self.unsettled.done():
+        if self.unsettled and not self.unsettled.done() and self._pid == os.getpid():
             with suppress(ClosedError):
                 yield self.unsettled
 

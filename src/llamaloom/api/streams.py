@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing_extensions import Self
 
 from llamaloom.api.flow import Done, Emit, Pause, StreamFlow, advance, advance_async, described
 from llamaloom.errors import StateError
+from llamaloom.native.handle import check_process
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -20,6 +22,7 @@ _P = ParamSpec("_P")
 class _Base(Generic[_T, _R]):
     def __init__(self, flow: StreamFlow[_T, _R]) -> None:
         self._flow = flow
+        self._pid = os.getpid()
         self._done: Done | None = None
         self._error: Exception | None = None
         self._closed = False
@@ -49,6 +52,7 @@ class _Base(Generic[_T, _R]):
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
+        check_process(self._pid, "stream")
         if not self._reading.acquire(blocking=False):
             raise StateError("The stream is being read already. It takes one reader at a time.")
         try:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from llamaloom.errors import InputError, InsufficientMemoryError, ModelError
 from llamaloom.native.batch import Batch, Span
-from llamaloom.native.library import captured_errors, library, quick
+from llamaloom.native.library import captured_errors, held_interrupts, library, quick
 from llamaloom.native.model import NativeModel, load_failure
 
 MAX_SLOTS = 256
@@ -78,8 +78,10 @@ class NativeContext:
         self.version: str = self._api.llama_version().decode()
         model.handle.retain()
         try:
-            self._create(params)
+            with held_interrupts():
+                self._create(params)
         except BaseException:
+            self._free()
             model.handle.release()
             raise
         self.pool_size = max(self.cells, params.pool_size)

@@ -6,6 +6,7 @@ import atexit
 import ctypes
 import functools
 import logging
+import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,13 +58,42 @@ def quick(name: str) -> Any:
 
 
 @contextmanager
+def held_interrupts() -> Iterator[list[BaseException]]:
+    """Put off Ctrl-C until the block ends. The first exception in the list is raised then.
+
+    During a native call, Python's handler runs inside one of the engine's callbacks, where ctypes
+    would print its exception and drop it.
+    """
+    raised: list[BaseException] = []
+    main = threading.current_thread() is threading.main_thread()
+    previous: Any = signal.getsignal(signal.SIGINT) if main else None
+
+    def hold(number: int, frame: object) -> None:
+        try:
+            previous(number, frame)
+        except BaseException as error:
+            raised.append(error)
+
+    if callable(previous):
+        signal.signal(signal.SIGINT, hold)
+    try:
+        yield raised
+    finally:
+        if callable(previous) and signal.getsignal(signal.SIGINT) is hold:
+            signal.signal(signal.SIGINT, previous)
+        if raised:
+            raise raised[0]
+
+
+@contextmanager
 def captured_errors() -> Iterator[list[str]]:
     """Collect the errors that the engine logs on this thread: its calls return no reason."""
     outer = getattr(_thread, "errors", None)
     errors: list[str] = []
     _thread.errors = errors
     try:
-        yield errors
+        with held_interrupts():
+            yield errors
     finally:
         _thread.errors = outer
 

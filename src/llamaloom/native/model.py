@@ -10,7 +10,7 @@ from typing import Any
 
 from llamaloom.errors import InputError, InsufficientMemoryError, ModelError
 from llamaloom.native.handle import Handle
-from llamaloom.native.library import captured_errors, library
+from llamaloom.native.library import captured_errors, held_interrupts, library
 from llamaloom.native.vocabulary import NativeVocabulary
 
 SPLIT_MODES = ("none", "layer", "row", "tensor")
@@ -94,8 +94,6 @@ def _load(
     params: Any,
     on_progress: Callable[[float], object] | None,
 ) -> int:
-    raised: list[BaseException] = []
-
     def report(fraction: float, _: object) -> bool:
         try:
             if on_progress:
@@ -105,13 +103,15 @@ def _load(
         return not raised
 
     params.progress_callback = callback = api.llama_progress_callback(report)
-    with captured_errors() as errors:
-        pointer: int | None = api.llama_model_load_from_file(os.fsencode(path), params)
-    del callback
-    if raised:
+    pointer: int | None = None
+    try:
+        with held_interrupts() as raised, captured_errors() as errors:
+            pointer = api.llama_model_load_from_file(os.fsencode(path), params)
+    except BaseException:
         if pointer:
             api.llama_model_free(pointer)
-        raise raised[0]
+        raise
+    del callback
     if not pointer:
         raise load_failure(f"load {os.fspath(path)}", errors)
     return pointer
