@@ -151,6 +151,14 @@ def test_map_refuses_a_bad_shared_option_at_once(new_llm):
         new_llm().map("one prompt")
 
 
+def test_the_sync_map_refuses_an_async_iterable_rather_than_lose_rows(new_llm):
+    async def letters():
+        yield "a"
+
+    with pytest.raises(ll.InputError, match="AsyncLLM"):
+        new_llm().map(letters())
+
+
 def test_map_delivers_the_rows_before_a_failing_input(new_llm):
     def prompts():
         yield from "abc"

@@ -115,6 +115,11 @@ class LLMFlows:
         A row that fails has its exception in `error`. A `Request` gives a row its own keywords.
         """
         check_keywords(options, ChatOptions if template else CompleteOptions)
+        # Each item would get an event loop of its own, whose end closes a nested async generator.
+        if isinstance(prompts, AsyncIterable) and self._llm is self:
+            if not isinstance(prompts, Iterable):
+                raise InputError("LLM.map cannot read an async iterable. Use AsyncLLM.map.")
+            prompts = iter(prompts)
         return self._alive(map_prompts(self._open_requests(), prompts, template, options))
 
     def _score(
