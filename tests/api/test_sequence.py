@@ -225,6 +225,14 @@ def test_bad_input_changes_nothing(new_context, call):
     assert seq.tokens == [65, 66, 67]
 
 
+def test_a_range_with_a_step_is_not_erased_whole(new_context):
+    seq = new_context().sequence()
+    seq.feed(range(8))
+    with pytest.raises(ll.InputError, match="step"):
+        seq.erase([range(0, 8, 2)])
+    assert seq.tokens == list(range(8))
+
+
 def test_an_empty_sequence_has_nothing_to_go_on_from(new_context):
     seq = new_context().sequence()
     for call in (seq.logits, seq.generate):

@@ -53,7 +53,7 @@ def ranges_to_drop(policy: Shift, tokens: list[int], bos: int | None) -> list[Ra
 def merged(ranges: Any, length: int) -> list[Range]:
     """Check half-open ranges within `length`, and return them in order with none touching."""
     try:
-        pairs = [(r.start, r.stop) if isinstance(r, range) else tuple(r) for r in ranges]
+        pairs = [_bounds(r) if isinstance(r, range) else tuple(r) for r in ranges]
     except TypeError:
         pairs = [()]
     if any(len(pair) != 2 for pair in pairs):
@@ -68,6 +68,12 @@ def merged(ranges: Any, length: int) -> list[Range]:
         elif start < end:
             result.append((start, end))
     return result
+
+
+def _bounds(span: range) -> Range:
+    if span.step != 1:
+        raise InputError(f"A range must have a step of 1, not {span!r}. Give one for each run.")
+    return span.start, span.stop
 
 
 def ranges_to_match(tokens: list[int], target: list[int], start: int) -> list[Range]:
