@@ -228,6 +228,15 @@ class TestAdapters:
             gc.collect()
             assert adapter() is None
 
+    def test_clearing_the_cache_frees_the_adapter_of_the_last_request(self, new_llm, paths):
+        llm = new_llm()
+        first = llm.complete(noise(20), max_tokens=5, lora=paths[0]).tokens
+        adapter = weakref.ref(llm.model.adapter(paths[0]))
+        llm.clear_cache()
+        gc.collect()
+        assert adapter() is None
+        assert llm.complete(noise(20), max_tokens=5, lora=paths[0]).tokens == first
+
     def test_the_wrong_file_is_named(self, new_context, tiny_paths, paths):
         with pytest.raises(ll.ModelError, match="not a LoRA adapter"):
             new_context(lora=tiny_paths["attention"])

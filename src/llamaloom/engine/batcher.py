@@ -116,6 +116,8 @@ class Batcher:
         """Drop what is kept of finished requests."""
         self.cache.clear()
         self.speculator.forget()
+        self.setting.memory.backend.set_adapters(())
+        self._served = {}
         self.report()
 
     def report(self) -> None:
