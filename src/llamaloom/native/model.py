@@ -114,7 +114,7 @@ def _load(
     del callback
     if not pointer:
         raise load_failure(f"load {os.fspath(path)}", errors)
-    return pointer
+    return int(pointer)
 
 
 def _description(api: Any, pointer: int) -> str:
