@@ -1,5 +1,6 @@
 """Holds the exported names, signatures, keywords and flags. Run it as a module to record them."""
 
+import ast
 import dataclasses
 import inspect
 import re
@@ -71,6 +72,27 @@ CONSTRUCTED = {
 }
 
 
+def extra_lines():
+    """Read from the source, so that the record is the same with and without the extras."""
+    root = Path(ll.__file__).parent
+    for package in ("server", "integrations/ray", "integrations/lm_eval"):
+        init = ast.parse((root / package / "__init__.py").read_text("utf-8"))
+        exported = ast.literal_eval(next(n.value for n in init.body if isinstance(n, ast.Assign)))
+        for path in (root / package).glob("*.py"):
+            for node in ast.parse(path.read_text("utf-8")).body:
+                if getattr(node, "name", None) in exported:
+                    name = f"{package.replace('/', '.')}.{node.name}"
+                    yield from (name, *(f"{name}({part}=)" for part in parameters(node)))
+
+
+def parameters(node):
+    if isinstance(node, ast.FunctionDef):
+        return [arg.arg for arg in (*node.args.args, *node.args.kwonlyargs) if arg.arg != "self"]
+    fields = [part.target.id for part in node.body if isinstance(part, ast.AnnAssign)]
+    init = [part for part in node.body if getattr(part, "name", None) == "__init__"]
+    return parameters(init[0]) if init else fields
+
+
 def command_lines():
     context = click.Context(cli)
     for name in cli.list_commands(context):
@@ -79,7 +101,7 @@ def command_lines():
 
 
 def surface():
-    return sorted({*python_lines(), *command_lines()})
+    return sorted({*python_lines(), *extra_lines(), *command_lines()})
 
 
 def test_the_surface_is_as_recorded():

@@ -1,7 +1,10 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
 import llamaloom as ll
+from llamaloom.native.context import NativeContext
 from tests.api.scripts import Knows, noise
 
 BOS = 256
@@ -120,3 +123,33 @@ def test_a_draft_causes_no_shift(new_llm):
     )
     assert (drafted.tokens, drafted.usage.shifted_tokens) == (plain.tokens, 0)
     assert drafted.drafts.accepted == 12
+
+
+def test_a_replacement_can_be_replaced_unless_it_caused_a_shift(new_context):
+    seq = new_context(context_size=64).sequence(overflow="shift")
+    with seq.generate(noise(60)) as stream:
+        next(stream)
+        stream.replace([1, 2])
+        stream.replace([3] * 10)
+        with pytest.raises(ll.StateError):
+            stream.replace([4])
+    assert seq.tokens == noise(60)[32:] + [3] * 10
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_pool_that_cannot_grow_fails_the_request_and_not_the_process(
+    new_llm, monkeypatch, failures
+):
+    llm, create, left = new_llm(), NativeContext._create, [None] * failures
+
+    def failing(backend, params):
+        if left:
+            raise ll.InsufficientMemoryError(left.pop())
+        create(backend, params)
+
+    monkeypatch.setattr(NativeContext, "_create", failing)
+    with pytest.raises(ll.InsufficientMemoryError, match="tried to grow"):
+        llm.complete(noise(1500), max_tokens=1)
+    with pytest.raises(ll.InsufficientMemoryError) if failures == 2 else nullcontext():
+        assert llm.complete(noise(9, 1), max_tokens=1).tokens
+    llm.clear_cache()

@@ -124,7 +124,10 @@ class AsyncContext(_Reports, AsyncResource[Context]):
         super().__init__(lambda _: Context(model._model, **given))
 
     def sequence(self, **options: Unpack[SequenceOptions]) -> AsyncSequence:
-        """Open an empty sequence. Raises `OverloadedError` when none is left."""
+        """Open an empty sequence. Raises `OverloadedError` when none is left.
+
+        For `lora`, pass what `await model.adapter(path)` gives, so that nothing loads on the loop.
+        """
         return AsyncSequence(self._inner.sequence(**options))
 
     state_size = awaitable(_Reports._state_size)

@@ -96,6 +96,8 @@ class Steerer:
             raise overflow_error(count, runtime.context_size, generating=False)
         self._decoder.setstate(self._before_last)
         self._decoder.decode(b"".join(map(runtime.vocabulary.piece, ids)))
+        # After a shift, the place of the token is gone.
+        self._kept = self._kept if count <= runtime.context_size else None
         state.unsettled = runtime.engine.apply(job, lambda: job.replace(ids))
 
     def _pull(self, job: Steering) -> Flow[Token | None]:

@@ -75,10 +75,8 @@ def command(**options: Any) -> None:
 
     With --embedding-model or --rerank-model and no model, it loads no generator.
     """
-    try:
-        from llamaloom.server import Limits, create_app, runner
-    except ModuleNotFoundError as error:
-        raise click.ClickException(str(error)) from None
+    # Without the extra, this raises with the install command.
+    from llamaloom.server import Limits, create_app, runner
 
     source, embedding, rerank = (options[k] for k in ("source", "embedding_model", "rerank_model"))
     chosen = click.get_current_context().get_parameter_source("source") != ParameterSource.DEFAULT

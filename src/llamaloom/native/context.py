@@ -32,7 +32,7 @@ CACHE_TYPES = {
 }
 _NO_ROOM = 1
 _NO_POOLING = 0
-_vulkan = threading.Lock()
+vulkan_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,8 @@ class NativeContext:
         self._threads = 0
         self._shifted_slot: int | None = None
         self._pointer: int | None = None
-        self._serial: AbstractContextManager[Any] = _vulkan if params.vulkan else nullcontext()
+        self._memory: int | None = None
+        self._serial: AbstractContextManager[Any] = vulkan_lock if params.vulkan else nullcontext()
         self._past_timings = (0, 0.0, 0, 0.0)
         self.track_performance = params.track_performance
         self.pass_cost = params.pass_cost
@@ -169,10 +170,12 @@ class NativeContext:
         return False
 
     def state_size(self) -> int:
-        return int(self._api.llama_state_get_size(self._pointer))
+        return int(self._api.llama_state_get_size(self._pointer)) if self._pointer else 0
 
     def timings(self) -> tuple[int, float, int, float]:
         """The tokens and seconds of batches with several rows, then of those with one."""
+        if not self._pointer:
+            return self._past_timings
         now, past = self._api.llama_perf_context(self._pointer), self._past_timings
         # The engine reports at least one token of each kind, even where there was none.
         return (
@@ -189,15 +192,21 @@ class NativeContext:
         size = self._api.llama_state_get_data(self._pointer, _view(state), len(state))
         # The old pool goes first, so that the two are never in memory together.
         self._free()
-        try:
-            self._create(replace(self._params, cells=min(cells, self.pool_size)))
-        except (InsufficientMemoryError, ModelError):
-            self._create(self._params)
-            self.pool_size = self.cells
-        return bool(size and self._api.llama_state_set_data(self._pointer, _view(state), size))
+        for params in (replace(self._params, cells=min(cells, self.pool_size)), self._params):
+            try:
+                self._create(params)
+            except (InsufficientMemoryError, ModelError):
+                self._free()
+                self.pool_size = self.cells
+            else:
+                restore = self._api.llama_state_set_data
+                return bool(size and restore(self._pointer, _view(state), size))
+        # With no cells, every job fails before it reaches a native call.
+        self.pool_size = self.cells = 0
+        return False
 
     def set_adapters(self, adapters: Sequence[tuple[Any, float]]) -> None:
-        if adapters == self._adapters:
+        if adapters == self._adapters or not self._pointer:
             return
         with ExitStack() as held:
             for adapter, _ in adapters:
@@ -245,7 +254,8 @@ class NativeContext:
         self._apply_adapters(self._adapters)
 
     def _free(self) -> None:
-        pointer, self._pointer = self._pointer, None
+        # The memory functions do nothing on a null pointer.
+        pointer, self._pointer, self._memory = self._pointer, None, None
         if pointer:
             self._api.llama_free(pointer)
 

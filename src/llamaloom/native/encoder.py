@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from llamaloom.errors import InputError, ModelError
 from llamaloom.native.batch import Batch
-from llamaloom.native.context import _vulkan
+from llamaloom.native.context import vulkan_lock
 from llamaloom.native.library import captured_errors, library, quick
 from llamaloom.native.model import NativeModel, load_failure
 
@@ -81,7 +81,7 @@ class NativeEncoder:
         self._model = model
         self._params = params
         self._pointer: int | None = None
-        self._serial: AbstractContextManager[Any] = _vulkan if params.vulkan else nullcontext()
+        self._serial: AbstractContextManager[Any] = vulkan_lock if params.vulkan else nullcontext()
         self._capacity = 0
         self.ranks = params.rank
         self.rows = 0

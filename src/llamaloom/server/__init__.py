@@ -1,13 +1,8 @@
 """An OpenAI-compatible server. It needs the `server` extra; docs/server.md describes it."""
 
-from importlib.util import find_spec
+from llamaloom.extras import require
 
-for _name in ("fastapi", "prometheus_client", "uvicorn"):
-    if find_spec(_name) is None:
-        raise ModuleNotFoundError(
-            f'The server needs {_name}. Install it with: pip install "llamaloom[server]"',
-            name=_name,
-        )
+require("server", "fastapi", "prometheus_client", "uvicorn")
 
 from llamaloom.server.app import create_app  # noqa: E402
 from llamaloom.server.limits import Limits  # noqa: E402

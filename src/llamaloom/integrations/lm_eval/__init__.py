@@ -1,6 +1,6 @@
 """A backend for lm-evaluation-harness. Importing it registers the model type "llamaloom"."""
 
-from llamaloom.integrations.extras import require
+from llamaloom.extras import require
 
 require("eval", "lm_eval")
 

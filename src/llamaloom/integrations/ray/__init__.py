@@ -1,6 +1,6 @@
 """Runs llamaloom on Ray Data and Ray Serve, with one engine in each actor. See docs/ray.md."""
 
-from llamaloom.integrations.extras import require
+from llamaloom.extras import require
 
 require("ray", "ray", "pyarrow", "pandas")
 
