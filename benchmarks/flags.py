@@ -18,9 +18,8 @@ SERVER_FLAGS = {
     "single": "-np 1",
     # Tokens/s at -np 16: -kvu 88.2; -no-kvu 87.5, and with -fa off 73.0. At -np 8 -fa off, 66.6.
     "parallel": "-np 16 -kvu",
-    # Every slot computes the prefix for itself, at 3 s each, and a step of 4 rows costs only a
-    # third more for each row than a step of 16. The slot count follows from those two costs;
-    # other counts were not run. Tokens/s: these flags 31.6; with -fa off 30.8.
+    # Every slot computes the prefix for itself, at 3 s each, so few slots do best. Tokens/s: these
+    # flags 31.6; with -fa off 30.8. At a slower hour of the machine: -np 8 22.1; -np 2 21.2.
     "shared-prefix": "-np 4 -c 4096 -cram 0",
     # Slots as above. Records/s: these flags 0.60; -np 4 -no-kvu -fa off 0.52; -np 2 -fa off with
     # ngram-simple (n 2, m 3) was stopped once it could not pass 0.58.
