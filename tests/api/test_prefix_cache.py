@@ -1,5 +1,6 @@
 import pytest
 
+from llamaloom.native.context import NativeContext
 from tests.api.scripts import noise
 from tests.api.test_concurrency import together
 
@@ -103,3 +104,15 @@ def test_conversations_behind_a_long_system_prompt_are_kept_once_they_show(new_l
             count, result = computed_by(llm, talk)
             assert turn < 2 or count == 1 + 20
             talk += result.tokens + noise(20, turn)
+
+
+def test_the_pool_grows_once_for_a_wave_of_requests_before_they_fill_it(new_llm, monkeypatch):
+    llm, grow, copied = new_llm(dispatch="manual"), NativeContext.grow, []
+
+    def watched(backend, cells):
+        copied.append(llm.stats().computed_tokens)
+        return grow(backend, cells)
+
+    monkeypatch.setattr(NativeContext, "grow", watched)
+    together(llm, [[*noise(500), seed, *noise(39, seed)] for seed in range(16)], max_tokens=64)
+    assert copied == [512]

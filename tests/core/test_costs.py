@@ -68,3 +68,8 @@ def test_one_slow_step_does_not_rule_a_size_out_for_good():
     for _ in range(300):
         throttle.costs.observe(1, 20)
     assert throttle.lengths(chances, requests=1, rows=1, room=1) == [1]
+
+
+def test_one_lucky_step_does_not_make_rows_look_free_under_load():
+    throttle = measured({1: 20, 16: 170, 18: 165})
+    assert not any(throttle.lengths([[0.4]] * 16, requests=16, rows=16, room=16))

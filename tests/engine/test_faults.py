@@ -39,6 +39,8 @@ def test_a_pool_that_loses_its_state_as_it_grows_replays():
     backend.grow = lambda cells: not grow(cells)
     batcher = make_batcher(backend)
     outcome = submit(batcher, [1, 2, 3])
+    batcher.step(batcher.ready())
+    submit(batcher, [4] * 20)
     drain(batcher)
     assert outcome.result(0).tokens == solo([1, 2, 3], PLAN, Terms(), 40)[0]
     assert batcher.setting.stats.replayed_tokens > 0

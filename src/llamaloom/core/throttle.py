@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 
 _EXACT_ROWS = 16
+_MANY_ROWS = 8
 # Until it is measured, a further row is taken to cost this share of the mean row.
 _HOPEFUL_SLOPE = 0.3
 _MEMORY = 0.985
@@ -124,12 +125,15 @@ class Throttle:
         # Prompt rows would be computed anyway, so they count neither way.
         base = self.costs.seconds(requests)
         offset = base - self.costs.seconds(rows)
+        # Beside many rows, one more is lost in the noise, so its cost comes from the whole curve.
+        busy = rows >= _MANY_ROWS
+        slope = (base - offset - self.costs.seconds(1)) / (rows - 1) if busy else 0.0
         best, best_rate = [0] * len(chances), requests / base
         lengths, tokens = list(best), float(requests)
         for count, (chance, _, index) in enumerate(offers[:room], 1):
             lengths[index] += 1
             tokens -= chance
-            seconds = max(base, self.costs.seconds(rows + count) + offset)
+            seconds = max(base + count * max(0.0, slope), self.costs.seconds(rows + count) + offset)
             if rows > requests:
                 seconds = max(seconds, base + count * (base - offset) / rows)
             rate = tokens / (seconds * scale + (extra(lengths) if extra else 0.0))

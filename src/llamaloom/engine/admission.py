@@ -52,6 +52,13 @@ class Admission:
 
     def admit(self) -> None:
         """Start the jobs that there is room for."""
+        before = set(self.running)
+        self._start_waiting()
+        if not before.issuperset(self.running):
+            # Growing copies the state, so it is cheapest before the newcomers have any.
+            self._grow_for(sum(job.tape.pending + job.expected_output for job in self.running))
+
+    def _start_waiting(self) -> None:
         following = 0
         for job in list(islice((job for job in self.waiting if not job.blocked), self._seats)):
             if len(self.running) + following >= self._open_seats and not self._yield_to(job):
@@ -78,11 +85,7 @@ class Admission:
 
     def reserve(self, cells: int, keep: Tape | None = None) -> bool:
         """Make room for `cells`, at the cost of idle tapes only."""
-        memory = self._memory
-        while memory.backend.cells >= _SMALL_POOL and cells > memory.spare_cells():
-            if not self._cache.evict(keep, cheap=True):
-                break
-        while not memory.reserve(cells):
+        while not self._grow_for(cells, keep):
             if not self.free(keep):
                 return False
         return True
@@ -105,6 +108,13 @@ class Admission:
         self._pause(max(self.running, key=lambda job: (job.blocked, job.rank)))
         self._open_seats = len(self.running)
         return True
+
+    def _grow_for(self, cells: int, keep: Tape | None = None) -> bool:
+        memory = self._memory
+        while memory.backend.cells >= _SMALL_POOL and cells > memory.spare_cells():
+            if not self._cache.evict(keep, cheap=True):
+                break
+        return memory.reserve(cells)
 
     def _yield_to(self, job: Job[Any]) -> bool:
         lesser = [j for j in self.running if j.blocked or j.terms.priority < job.terms.priority]

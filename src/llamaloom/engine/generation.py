@@ -23,6 +23,7 @@ from llamaloom.engine.tape import Tape
 from llamaloom.errors import GrammarError, InputError
 
 Reason = Literal["stop", "length", "full"]
+_EXPECTED_OUTPUT = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +94,10 @@ class Generation(Job[Outcome]):
     def generating(self) -> bool:  # type: ignore[override]
         """Whether it is past its prompt, and past any long replay."""
         return self._sampled and self.tape.pending <= STREAMING_CHUNK
+
+    @property
+    def expected_output(self) -> int:
+        return int(min(self._limit - self._count, _EXPECTED_OUTPUT))
 
     def begin(self) -> None:
         if not self.tape.tokens and not self._input:

@@ -99,6 +99,11 @@ class Job(Generic[_R]):
         """The leading tokens whose logits it does not need."""
         return len(self.tape.tokens) - 1
 
+    @property
+    def expected_output(self) -> int:
+        """The cells to plan on for tokens that it has yet to make."""
+        return 0
+
     def begin(self) -> None:
         """Put the input on the tape."""
         raise NotImplementedError
