@@ -68,6 +68,7 @@ class NativeContext:
         self._shifted_slot: int | None = None
         self._pointer: int | None = None
         self._memory: int | None = None
+        self.cells = 0
         self._serial: AbstractContextManager[Any] = vulkan_lock if params.vulkan else nullcontext()
         self._past_timings = (0, 0.0, 0, 0.0)
         self.track_performance = params.track_performance
@@ -247,7 +248,7 @@ class NativeContext:
         self._pointer = pointer
         self._params = params
         self._threads = 0
-        self.cells: int = api.llama_n_ctx(pointer)
+        self.cells = api.llama_n_ctx(pointer)
         # A GPU is still at work when the decode call returns, and that wait must free the GIL.
         on_gpu = api.llama_supports_gpu_offload()
         self._synchronize = api.llama_synchronize if on_gpu else quick("llama_synchronize")
