@@ -92,7 +92,8 @@ def test_a_bulk_job_fills_neither_the_pool_nor_host_memory(new_llm):
     llm = new_llm(sequences=4)
     rows = [[*noise(1500), *noise(100, seed)] for seed in range(1, 60)]
     assert len(list(llm.map(rows, template=False, max_tokens=2))) == 59
-    assert llm.stats().allocated_cells <= 2560
+    # A pool under 2,048 cells may grow by half once more. Keeping every slot full takes 3,500.
+    assert llm.stats().allocated_cells <= 3072
     assert llm.stats().cache_bytes == 0
 
 
