@@ -8,13 +8,11 @@ from typing import Any, Literal, get_args
 import numpy as np
 from typing_extensions import Unpack
 
-from llamaloom.api.encoder import Encoder, EncoderOptions, listed
+from llamaloom.api.encoder import AsyncEncoder, Encoder, EncoderOptions, listed
 from llamaloom.api.flow import Blocking, Flow, awaitable, blocking
 from llamaloom.api.model import AsyncModel, Model, Source
 from llamaloom.api.options import check_keywords
-from llamaloom.api.resource import AsyncResource
 from llamaloom.core import checks
-from llamaloom.engine.encoding import EncoderStats
 from llamaloom.errors import InputError, ModelError
 from llamaloom.models.inspection import GGUFInfo
 from llamaloom.native.encoder import Floats, Piece
@@ -168,7 +166,7 @@ class Embedder(_Methods, Encoder):
         return checks.integer("dimensions", dimensions, 1, self.dimensions)
 
 
-class AsyncEmbedder(_Methods, AsyncResource[Embedder]):
+class AsyncEmbedder(_Methods, AsyncEncoder[Embedder]):
     """`Embedder` for asyncio, with the same options. It loads in `async with` or `open`."""
 
     def __init__(
@@ -191,20 +189,6 @@ class AsyncEmbedder(_Methods, AsyncResource[Embedder]):
     def pooling(self) -> Pooling | None:
         """How tokens become one vector. None for a model that only embeds tokens."""
         return self._inner.pooling
-
-    @property
-    def max_length(self) -> int:
-        """The most tokens in one input, with those that the model adds."""
-        return self._inner.max_length
-
-    @property
-    def model(self) -> Model:
-        """The model that it runs."""
-        return self._inner.model
-
-    def stats(self) -> EncoderStats:
-        """The work done so far."""
-        return self._inner.stats()
 
     @property
     def _embedder(self) -> Embedder:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from llamaloom.api.flow import Flow
 from llamaloom.api.model import AsyncModel, LoadOptions, Model, Source, model_for
-from llamaloom.api.resource import OnClose, Resource
+from llamaloom.api.resource import AsyncResource, OnClose, Resource
 from llamaloom.core import checks
 from llamaloom.engine.encoding import EncoderStats, EncodingEngine
 from llamaloom.engine.encoding_inputs import Framer
@@ -135,3 +135,24 @@ def _admit(info: GGUFInfo | None, capacity: int, rows: int) -> AbstractContextMa
     need = estimate(info, context_size=capacity, batch_size=rows, outputs=1).context_ram
     remedy = "Split the text, or lower max_length and pass truncate=True."
     return reserve(f"An input of up to {capacity:,} tokens", ram=need, remedy=remedy)
+
+
+_E = TypeVar("_E", bound=Encoder)
+
+
+class AsyncEncoder(AsyncResource[_E]):
+    """What the async views of an embedder and a reranker have in common."""
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens in one input or pair, with those that the model adds."""
+        return self._inner.max_length
+
+    @property
+    def model(self) -> Model:
+        """The model that it runs."""
+        return self._inner.model
+
+    def stats(self) -> EncoderStats:
+        """The work done so far."""
+        return self._inner.stats()

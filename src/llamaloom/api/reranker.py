@@ -10,13 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 from typing_extensions import Unpack
 
-from llamaloom.api.encoder import Encoder, EncoderOptions, listed
+from llamaloom.api.encoder import AsyncEncoder, Encoder, EncoderOptions, listed
 from llamaloom.api.flow import Blocking, Flow, awaitable, blocking
 from llamaloom.api.model import AsyncModel, Model, Source
 from llamaloom.api.options import check_keywords
-from llamaloom.api.resource import AsyncResource
 from llamaloom.core import checks
-from llamaloom.engine.encoding import EncoderStats
 from llamaloom.errors import InputError, ModelError
 from llamaloom.models.inspection import GGUFInfo
 from llamaloom.native.encoder import Floats, Piece, Segments
@@ -148,7 +146,7 @@ class Reranker(_Methods, Encoder):
         return float(logits[self._class] - np.logaddexp.reduce(np.delete(logits, self._class)))
 
 
-class AsyncReranker(_Methods, AsyncResource[Reranker]):
+class AsyncReranker(_Methods, AsyncEncoder[Reranker]):
     """`Reranker` for asyncio, with the same options. It loads in `async with` or `open`."""
 
     def __init__(
@@ -159,20 +157,6 @@ class AsyncReranker(_Methods, AsyncResource[Reranker]):
         super().__init__(lambda report: Reranker(source, on_progress=report, **given), on_progress)
 
     rerank = awaitable(_Methods._rerank)
-
-    @property
-    def max_length(self) -> int:
-        """The most tokens in one pair, with those that the model adds."""
-        return self._inner.max_length
-
-    @property
-    def model(self) -> Model:
-        """The model that it runs."""
-        return self._inner.model
-
-    def stats(self) -> EncoderStats:
-        """The work done so far."""
-        return self._inner.stats()
 
     @property
     def _reranker(self) -> Reranker:

@@ -83,10 +83,10 @@ class Admission:
             self._memory.park(min(idle, key=lambda tape: tape.used_at))
         return bool(idle)
 
-    def reserve(self, cells: int, keep: Tape | None = None) -> bool:
+    def reserve(self, cells: int) -> bool:
         """Make room for `cells`, at the cost of idle tapes only."""
-        while not self._grow_for(cells, keep):
-            if not self.free(keep):
+        while not self._grow_for(cells):
+            if not self.free():
                 return False
         return True
 
@@ -109,10 +109,10 @@ class Admission:
         self._open_seats = len(self.running)
         return True
 
-    def _grow_for(self, cells: int, keep: Tape | None = None) -> bool:
+    def _grow_for(self, cells: int) -> bool:
         memory = self._memory
         while memory.backend.cells >= _SMALL_POOL and cells > memory.spare_cells():
-            if not self._cache.evict(keep, cheap=True):
+            if not self._cache.evict(cheap=True):
                 break
         return memory.reserve(cells)
 
