@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import pickle
 import subprocess
 import sys
@@ -15,7 +16,8 @@ from numpy.testing import assert_allclose
 
 import llamaloom as ll
 from llamaloom.engine.encoding_queue import Call, Packer
-from llamaloom.native.encoder import Piece
+from llamaloom.engine.threads import Claim
+from llamaloom.native.encoder import NativeEncoder, Piece
 
 CORPUS = [f"text number {n}" for n in range(500)]
 
@@ -78,6 +80,51 @@ def test_full_batches_run_side_by_side_and_a_lone_one_gets_every_thread(files, g
         assert (gate.threads, len(gate.encoders)) == ([2], 1)
         assert_allclose(embedder.embed(CORPUS[:100])[:3], alone, atol=3e-3)
         assert (gate.threads[1:7], len(gate.encoders)) == ([1] * 6, 2)
+
+
+def test_a_slow_lane_holds_up_no_other(files, monkeypatch):
+    compute, calls, others_done = NativeEncoder.compute, itertools.count(), threading.Event()
+
+    def first_is_slow(encoder, pieces, threads):
+        number = next(calls)
+        if number == 9:
+            others_done.set()
+        assert number or others_done.wait(30)
+        return compute(encoder, pieces, threads)
+
+    monkeypatch.setattr(NativeEncoder, "compute", first_is_slow)
+    with ll.Embedder(files["encoder"], threads=2) as embedder:
+        vectors = embedder.embed([[7 + n] * 256 for n in range(10)])
+        assert embedder.stats().steps == 10
+        assert_allclose(vectors[3], embedder.embed([[10] * 256])[0], atol=3e-3)
+
+
+def test_busy_lanes_give_way_to_another_user_of_the_threads(files, gate):
+    ll.set_thread_limit(2)
+    try:
+        with ll.Embedder(files["encoder"], threads=2) as embedder, ThreadPoolExecutor(2) as pool:
+            corpus, claim = pool.submit(embedder.embed, CORPUS), Claim(2)
+            gate.entered.wait()
+
+            def batches_before_my_turn():
+                with claim.batch():
+                    claim.rest()
+                    return len(gate.batches)
+
+            turn = pool.submit(batches_before_my_turn)
+            while not claim._budget._turns:
+                gate.opened.wait(0.001)
+            gate.opened.set()
+            assert turn.result() <= 3
+            assert len(corpus.result()) == len(CORPUS) and len(gate.batches) > 30
+    finally:
+        ll.set_thread_limit(None)
+
+
+def test_inputs_are_packed_to_end_on_the_edges_of_tiles():
+    packer = Packer(batch_size=128, slots=8)
+    packer.calls.append(Call([Piece([0] * n) for n in (24, 28, 30, 36, 40)], None))
+    assert [len(item.piece.tokens) for item in packer.next_shared(512)] == [40, 24, 36, 28]
 
 
 def test_closing_the_model_fails_the_calls_in_progress(files, gate):

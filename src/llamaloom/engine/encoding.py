@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import os
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future, InvalidStateError, wait
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
 import numpy as np
 
+from llamaloom.engine import shutdown
 from llamaloom.engine.encoding_lane import Computed, Lane
 from llamaloom.engine.encoding_queue import Call, Item, Packer
 from llamaloom.engine.threads import Claim, become_engine_thread, on_engine_thread
 from llamaloom.errors import ClosedError, ModelError
 from llamaloom.native.encoder import FIRST_CAPACITY, EncoderParams, Floats, NativeEncoder, Piece
 from llamaloom.native.model import NativeModel
-
-_engines: set[EncodingEngine] = set()
 
 
 @dataclass(frozen=True)
@@ -52,12 +49,12 @@ class EncodingEngine:
         self._most_lanes = lanes
         self._packer = Packer(params.batch_size, first.slots)
         self._inbox: SimpleQueue[Call | None] = SimpleQueue()
-        self._in_flight: list[list[Item]] = []
+        self._in_flight: dict[Future[Computed], tuple[int, list[Item]]] = {}
         self._closing = False
         self._stopped = False
         self._lanes = [Lane(lambda: first, lambda: self._closing)]
         self._thread = threading.Thread(target=self._run, name="llamaloom-encoder", daemon=True)
-        _engines.add(self)
+        shutdown.running.add(self)
         self._thread.start()
 
     def submit(self, inputs: Sequence[Piece], pooling: str | None) -> Future[list[Floats]]:
@@ -102,34 +99,50 @@ class EncodingEngine:
                 block = False
 
     def _round(self) -> None:
+        """Cores seldom keep pace with each other, so a lane that is done goes on at once."""
         with self._claim.batch() as threads:
-            self._receive(block=False)
-            self._packer.drop_finished()
+            self._refresh()
             batches = self._packer.next_round(min(threads, self._most_lanes), FIRST_CAPACITY)
-            self._in_flight, count = batches, len(batches)
-            futures = [
-                self._start(lane, batch, threads // count + (lane < threads % count))
-                for lane, batch in enumerate(batches)
-            ]
-            wait(futures)
-        for batch, future in zip(batches, futures, strict=True):
-            if error := future.exception():
-                for item in batch:
-                    _fail(item.call, error)
-            else:
-                self._deliver(batch, future.result())
-        self._in_flight = []
+            count = len(batches)
+            shares = [threads // count + (lane < threads % count) for lane in range(count)]
+            for lane, batch in enumerate(batches):
+                self._start(lane, batch, shares[lane])
+            flowing = count > 1
+            while self._in_flight:
+                for future in wait(self._in_flight, return_when=FIRST_COMPLETED).done:
+                    lane, batch = self._in_flight[future]
+                    self._deliver(batch, future)
+                    del self._in_flight[future]
+                    # Once one lane has stopped, the next round shares out the threads anew.
+                    batch = self._follow_up(threads) if flowing else []
+                    if flowing := bool(batch):
+                        self._start(lane, batch, shares[lane])
 
-    def _start(self, lane: int, batch: list[Item], threads: int) -> Future[Computed]:
-        if lane >= len(self._lanes):
+    def _refresh(self) -> None:
+        self._receive(block=False)
+        self._packer.drop_finished()
+
+    def _follow_up(self, threads: int) -> list[Item]:
+        if self._closing or not self._claim.may_keep(threads):
+            return []
+        self._refresh()
+        return self._packer.next_shared(FIRST_CAPACITY)
+
+    def _start(self, lane: int, batch: list[Item], threads: int) -> None:
+        if len(self._lanes) <= lane < self._most_lanes:
             try:
                 self._lanes.append(Lane(self._make, lambda: self._closing))
             except RuntimeError:
                 # The system gives no more threads, so this batch waits its turn on another.
-                self._most_lanes, lane = len(self._lanes), 0
-        return self._lanes[min(lane, len(self._lanes) - 1)].submit(batch, threads)
+                self._most_lanes = len(self._lanes)
+        self._in_flight[self._lanes[lane % len(self._lanes)].submit(batch, threads)] = lane, batch
 
-    def _deliver(self, batch: list[Item], computed: Computed) -> None:
+    def _deliver(self, batch: list[Item], future: Future[Computed]) -> None:
+        if error := future.exception():
+            for item in batch:
+                _fail(item.call, error)
+            return
+        computed = future.result()
         self.stats = EncoderStats(
             self.stats.steps + computed.steps,
             self.stats.computed_tokens + computed.tokens,
@@ -150,13 +163,14 @@ class EncodingEngine:
         self._stopped = True
         self._claim.rest()
         self._receive(block=False)
-        for call in (*self._packer.calls, *(item.call for b in self._in_flight for item in b)):
+        begun = [item.call for _, batch in self._in_flight.values() for item in batch]
+        for call in (*self._packer.calls, *begun):
             _fail(call, _closed())
         self._packer.calls.clear()
         for lane in self._lanes:
             lane.close()
         self._first.close()
-        _engines.discard(self)
+        shutdown.running.discard(self)
 
 
 def _closed() -> ClosedError:
@@ -166,15 +180,3 @@ def _closed() -> ClosedError:
 def _fail(call: Call, error: BaseException) -> None:
     with contextlib.suppress(InvalidStateError):
         call.future.set_exception(error)
-
-
-@atexit.register
-def _stop_engines() -> None:
-    # A daemon thread that is still inside native code when the interpreter goes would crash.
-    for engine in list(_engines):
-        engine.close()
-        engine.join()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_engines.clear)

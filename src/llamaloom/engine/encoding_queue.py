@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from llamaloom.core.tiling import TILE
 from llamaloom.native.encoder import Floats, Piece
 
 
@@ -26,9 +27,11 @@ class Call:
         """The tokens in one input."""
         return len(self.inputs[index].tokens)
 
-    def take(self, room: float) -> Item | None:
-        """The longest waiting input of at most `room` tokens."""
-        place = bisect_right(self.waiting, room, key=self.length)
+    def take(self, room: float, ideal: int = 0) -> Item | None:
+        """A waiting input of `ideal` tokens, or else the longest of at most `room`."""
+        place = bisect_right(self.waiting, min(room, ideal), key=self.length)
+        if not place or self.length(self.waiting[place - 1]) != ideal:
+            place = bisect_right(self.waiting, room, key=self.length)
         if not place:
             return None
         index = self.waiting.pop(place - 1)
@@ -59,13 +62,14 @@ class Packer:
     def next_round(self, lanes: int, longest_shared: int) -> list[list[Item]]:
         """Batches to run side by side. One that is long, or the last of the work, runs alone."""
         full = sum(call.waiting_tokens for call in self.calls) // self.batch_size
-        batches: list[list[Item]] = []
-        while self.calls and len(batches) < max(1, min(lanes, full)):
-            head = self.calls[0]
-            if head.length(head.waiting[-1]) > longest_shared:
-                return batches or [self._next_batch()]
-            batches.append(self._next_batch())
-        return batches
+        wanted = range(max(1, min(lanes, full)))
+        batches = list(filter(None, (self.next_shared(longest_shared) for _ in wanted)))
+        return batches or ([self._next_batch()] if self.calls else [])
+
+    def next_shared(self, longest: int) -> list[Item]:
+        """The next batch, unless it opens with an input of more than `longest` tokens."""
+        head = self.calls[0] if self.calls else None
+        return self._next_batch() if head and head.length(head.waiting[-1]) <= longest else []
 
     def _next_batch(self) -> list[Item]:
         """Longest first, then whatever fills the gap best. An oversized input goes alone."""
@@ -75,7 +79,9 @@ class Packer:
         room = self.batch_size
         while self.calls and room > 0 and len(batch) < self._slots:
             call = self.calls.popleft()
-            item = call.take(room if batch else float("inf"))
+            # A tile of attention reads every input that reaches into it, so few should straddle.
+            to_edge = (room - self.batch_size) % TILE
+            item = call.take(room if batch else float("inf"), to_edge)
             if item is None:
                 passed_over.append(call)
                 continue

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import atexit
 import logging
 import math
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -13,6 +11,7 @@ from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from llamaloom.engine import shutdown
 from llamaloom.engine.batcher import Batcher
 from llamaloom.engine.dispatch import Dispatch, Gate
 from llamaloom.engine.job import Job
@@ -24,7 +23,6 @@ _T = TypeVar("_T")
 _Command = tuple[Callable[[], object], Callable[[BaseException], object]]
 
 _logger = logging.getLogger("llamaloom")
-_engines: set[Engine] = set()
 
 
 class Engine:
@@ -40,7 +38,7 @@ class Engine:
         self._closing = False
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name="llamaloom-engine", daemon=True)
-        _engines.add(self)
+        shutdown.running.add(self)
         self._thread.start()
 
     @property
@@ -171,7 +169,7 @@ class Engine:
                 batcher.speculator.model.memory.backend.close()
             self._stopped = True
             self._abandon_commands()
-            _engines.discard(self)
+            shutdown.running.discard(self)
 
     def _abandon_commands(self) -> None:
         while True:
@@ -184,16 +182,3 @@ class Engine:
 
 def _ignore(_: BaseException) -> None:
     pass
-
-
-@atexit.register
-def _stop_engines() -> None:
-    # A daemon thread that is still inside native code when the interpreter goes would crash.
-    for engine in list(_engines):
-        engine.close()
-    for engine in list(_engines):
-        engine.join()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_engines.clear)

@@ -36,9 +36,7 @@ class Budget:
             self._turns.append(turn)
             try:
                 while True:
-                    total = self.limit or max(self.cpus, *(c.ideal for c in self._active))
-                    fair = total * claim.ideal // sum(c.ideal for c in self._active)
-                    share = min(max(fair, claim.minimum), claim.ideal, total)
+                    share, total = self._share(claim)
                     if self._turns[0] is turn and self._lent + share <= total:
                         self._lent += share
                         return share
@@ -47,6 +45,11 @@ class Budget:
             finally:
                 self._turns.remove(turn)
                 self._changed.notify_all()
+
+    def may_keep(self, claim: Claim, threads: int) -> bool:
+        """Whether borrowed `threads` are still the claim's share, and nobody waits for a turn."""
+        with self._changed:
+            return not self._turns and self._share(claim)[0] == threads
 
     def give_back(self, threads: int) -> None:
         """Undo `borrow`."""
@@ -59,6 +62,12 @@ class Budget:
         with self._changed:
             self._active.discard(claim)
             self._changed.notify_all()
+
+    def _share(self, claim: Claim) -> tuple[int, int]:
+        """The threads of an active claim, and those of all claims together."""
+        total = self.limit or max(self.cpus, *(c.ideal for c in self._active))
+        fair = total * claim.ideal // sum(c.ideal for c in self._active)
+        return min(max(fair, claim.minimum), claim.ideal, total), total
 
 
 @functools.cache
@@ -92,6 +101,10 @@ class Claim:
             yield threads
         finally:
             self._budget.give_back(threads)
+
+    def may_keep(self, threads: int) -> bool:
+        """Whether the `threads` of a `batch` may go on to another without being given back."""
+        return self._budget.may_keep(self, threads)
 
     def rest(self) -> None:
         """There is no more work for now."""
