@@ -117,6 +117,26 @@ def test_a_template_stays_in_its_sandbox(byte_vocabulary, source):
         rendered(byte_vocabulary(), source)
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% set n = range(99999) %}{% for a in n %}{% for b in n %}{% endfor %}{% endfor %}",
+        "{% macro m(n) %}{{ m(n - 1) ~ m(n - 1) if n }}{% endmacro %}{{ m(60) }}",
+    ],
+)
+def test_a_template_that_would_run_for_ever_is_stopped(byte_vocabulary, monkeypatch, source):
+    monkeypatch.setattr("llamaloom.chat.sandbox.MAX_SECONDS", 0.05)
+    with pytest.raises(ModelError, match=r"ran for more than.*chat_template"):
+        rendered(byte_vocabulary(), source)
+
+
+@pytest.mark.parametrize("product", ["9 ** (9 ** 9)", "'x' * 10 ** 11", "10 ** 11 * [0]"])
+def test_a_template_cannot_multiply_its_way_out_of_memory(byte_vocabulary, product):
+    assert rendered(byte_vocabulary(), "{{ '-' * 2 ** 2 }}{{ 1.5 * 2 }}") == "----3.0"
+    with pytest.raises(ModelError, match="huge value"):
+        rendered(byte_vocabulary(), "{{ " + product + " }}")
+
+
 def test_a_model_without_a_template_speaks_chatml(byte_vocabulary):
     text = ChatFormat(byte_vocabulary(), None).render("Hi")
     assert text == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"

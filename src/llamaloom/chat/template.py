@@ -11,8 +11,8 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from llamaloom.chat.sandbox import Sandbox, time_limit
 from llamaloom.errors import InputError, ModelError
 
 CHATML = (
@@ -57,7 +57,7 @@ def _tojson(
     )
 
 
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
+_ENVIRONMENT = Sandbox(
     trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
 )
 _ENVIRONMENT.filters["tojson"] = _tojson
@@ -72,7 +72,7 @@ class Template:
         self.source = source
         self._variables = {"bos_token": bos_token, "eos_token": eos_token, "documents": None}
         try:
-            self._compiled = _ENVIRONMENT.from_string(source)
+            self._compiled = _ENVIRONMENT.bounded(source)
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             raise ModelError(
                 f"The chat template is not valid Jinja: {error}"
@@ -95,13 +95,14 @@ class Template:
                     f"template_options cannot set {name!r}, which comes from the call."
                 )
         try:
-            return self._compiled.render(
-                {**self._variables, **options},
-                messages=messages,
-                tools=tools,
-                add_generation_prompt=add_generation_prompt,
-            )
-        except InputError:
+            with time_limit():
+                return self._compiled.render(
+                    {**self._variables, **options},
+                    messages=messages,
+                    tools=tools,
+                    add_generation_prompt=add_generation_prompt,
+                )
+        except (InputError, ModelError):
             raise
         except Exception as error:
             # A template is a program from the model's file, so it can raise anything.
