@@ -7,6 +7,7 @@ from llamaloom.models.inspection import read_gguf
 from llamaloom.models.preflight import check_loadable
 from tests.models.gguf_files import rewrite
 from tests.support.engine_source import engine_source
+from tests.support.tiny_encoders import write_bert, write_qwen3
 from tests.support.tiny_models import KINDS, write_adapter, write_model
 
 EXPERTS = {"llama.expert_count": 8, "llama.expert_used_count": 2}
@@ -26,6 +27,7 @@ EXPERTS = {"llama.expert_count": 8, "llama.expert_used_count": 2}
         ("hybrid", {"lfm2.rope.dimension_count": 3}, "does not fit its heads"),
         ("hybrid", {"lfm2.rope.dimension_count": 64}, "does not fit its heads"),
         ("window", {"gemma3.attention.sliding_window_pattern": 1}, "no layer slides"),
+        ("attention", {"llama.embedding_length_out": 32}, "its layers give 64 numbers"),
         ("attention", {"llama.expert_count": 8}, "expert_used_count is 0"),
         ("attention", {"llama.expert_used_count": 2}, "it has 0 experts"),
         ("attention", {**EXPERTS, "llama.expert_count": 2000}, "limit of 1,024"),
@@ -48,6 +50,15 @@ def test_odd_metadata_is_refused_by_name(tmp_path, kind, changes, cause):
 @pytest.mark.parametrize("kind", KINDS)
 def test_sound_models_pass(tmp_path, kind):
     assert check_loadable(read_gguf(write_model(tmp_path / "m.gguf", kind))) is None
+
+
+@pytest.mark.parametrize("write", [write_bert, write_qwen3])
+def test_an_encoder_must_give_the_width_that_it_claims(tmp_path, write):
+    sound = write(tmp_path / "a.gguf")
+    key = f"{read_gguf(sound).architecture}.embedding_length_out"
+    check_loadable(read_gguf(*rewrite(sound, tmp_path / "b.gguf", {key: 64})))
+    with pytest.raises(ModelError, match="embedding_length_out is 128"):
+        check_loadable(read_gguf(*rewrite(sound, tmp_path / "c.gguf", {key: 128})))
 
 
 def test_an_adapter_is_not_a_model(tmp_path):

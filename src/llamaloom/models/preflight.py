@@ -24,6 +24,8 @@ _WHOLE_HEAD_ROPE = ("llama", "qwen2", "qwen3", "qwen2moe", "qwen3moe")
 _ALIKE_LAYERS = (*_WHOLE_HEAD_ROPE, "gemma", "gemma2", "gemma3", "phi3")
 _ROTARY = (*_ALIKE_LAYERS, "lfm2")
 _ALIKE_HEADS = (*_WHOLE_HEAD_ROPE, "lfm2", "bert", "gpt2")
+_PLAIN_OUTPUT = (*_ALIKE_LAYERS, "gpt2", "bert", "nomic-bert", "jina-bert-v2", "jina-bert-v3")
+_PROJECTING = ("qwen3", "gemma3")
 
 
 def check_loadable(info: GGUFInfo, *, vocab_only: bool = False) -> None:
@@ -44,7 +46,7 @@ def check_loadable(info: GGUFInfo, *, vocab_only: bool = False) -> None:
         raise ModelError(f"{path} has no weights. To tokenize with it, pass vocab_only=True.")
     if any(tensor.offset % _ALIGNMENT for tensor in info.tensors):
         raise ModelError(f"{path} does not align its tensors to {_ALIGNMENT} bytes. {_REMEDY}")
-    for faults in (_layers, _heads, _experts, _numbers):
+    for faults in (_layers, _heads, _outputs, _experts, _numbers):
         for fault in faults(info):
             raise ModelError(f"{path} cannot be loaded: {info.architecture}.{fault}. {_REMEDY}")
 
@@ -83,6 +85,14 @@ def _heads(info: GGUFInfo) -> Iterator[str]:
     least = keys if info.architecture in _WHOLE_HEAD_ROPE else 2
     if info.architecture in _ROTARY and (rotated % 2 or not least <= rotated <= keys):
         yield f"rope.dimension_count, {rotated}, does not fit its heads of size {keys}"
+
+
+def _outputs(info: GGUFInfo) -> Iterator[str]:
+    width = setting(info, "embedding_length")
+    claimed = setting(info, "embedding_length_out") or width
+    projected = info.architecture in _PROJECTING and info.tensor("dense_2.weight")
+    if info.architecture in _PLAIN_OUTPUT and claimed != width and not projected:
+        yield f"embedding_length_out is {claimed}, but its layers give {width} numbers"
 
 
 def _experts(info: GGUFInfo) -> Iterator[str]:
