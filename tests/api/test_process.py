@@ -31,6 +31,28 @@ def test_importing_loads_no_native_library(child):
     assert child(code)[-2:] == ["False", "False"]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Threads are counted in /proc.")
+def test_an_idle_model_keeps_no_openmp_threads(child):
+    code = """
+        import os, time
+        def count():
+            return len(os.listdir("/proc/self/task"))
+        llm = ll.LLM(PATH, threads=(2, 2))
+        idle, busy = count(), set()
+        for _ in range(2):
+            llm.complete("a", max_tokens=2, logits_processor=lambda *_: busy.add(count()))
+            deadline = time.monotonic() + 30
+            while count() > idle and time.monotonic() < deadline:
+                time.sleep(0.01)
+            print(max(busy) - idle, count() - idle)
+        print("libgomp" in open("/proc/self/maps").read())
+    """
+    *extra, gnu = child(code)
+    if gnu == "False":
+        pytest.skip("The engine was not built with GNU OpenMP.")
+    assert extra == ["1", "0", "1", "0"]
+
+
 def test_a_script_may_end_with_streams_half_read(child):
     code = """
         import threading

@@ -11,6 +11,7 @@ from queue import SimpleQueue
 import numpy as np
 
 from llamaloom.engine.encoding_queue import Item
+from llamaloom.engine.threads import await_work
 from llamaloom.native.encoder import Floats, NativeEncoder, Piece
 
 
@@ -53,7 +54,7 @@ class Lane:
 
     def _serve(self) -> bool:
         # A method of its own, so that an idle lane holds no caller's results.
-        if (work := self._work.get()) is None:
+        if (work := await_work(self._work)) is None:
             return False
         batch, threads, future = work
         try:

@@ -15,7 +15,7 @@ from llamaloom.engine import shutdown
 from llamaloom.engine.batcher import Batcher
 from llamaloom.engine.dispatch import Dispatch, Gate
 from llamaloom.engine.job import Job
-from llamaloom.engine.threads import become_engine_thread, on_engine_thread
+from llamaloom.engine.threads import await_work, become_engine_thread, on_engine_thread
 from llamaloom.errors import ClosedError, OverloadedError
 
 _T = TypeVar("_T")
@@ -143,13 +143,13 @@ class Engine:
     def _take_commands(self, wait: float) -> None:
         # Commands that arrive meanwhile wait for the next round, so a flood cannot stop batches.
         if wait > 0:
-            self._take_command(None if wait == math.inf else min(wait, 3600))
+            self._take_command(wait)
         for _ in range(self._commands.qsize()):
             self._take_command(0)
 
-    def _take_command(self, timeout: float | None) -> None:
+    def _take_command(self, wait: float) -> None:
         try:
-            run, fail = self._commands.get(timeout=timeout)
+            run, fail = await_work(self._commands, wait)
         except Empty:
             return
         try:

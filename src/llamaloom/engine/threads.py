@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
+from typing import TypeVar
 
 from llamaloom.core import checks
 from llamaloom.errors import InputError, StateError
 from llamaloom.models.cpus import usable_cpus
+from llamaloom.native.library import release_helpers
+
+_T = TypeVar("_T")
 
 MAX_THREADS = 512
+_IDLE_SECONDS = 0.05
 _this_thread = threading.local()
 
 
@@ -123,6 +130,16 @@ def set_thread_limit(threads: int | None) -> None:
 def become_engine_thread() -> None:
     """Mark this thread as one that must never wait for an engine."""
     _this_thread.is_engine = True
+
+
+def await_work(work: SimpleQueue[_T], seconds: float = math.inf) -> _T:
+    """The next item, or `Empty` after `seconds`. A long wait gives up the native threads."""
+    if seconds > _IDLE_SECONDS:
+        with suppress(Empty):
+            return work.get(timeout=_IDLE_SECONDS)
+        release_helpers()
+        seconds -= _IDLE_SECONDS
+    return work.get(timeout=None if seconds == math.inf else min(seconds, 3600))
 
 
 def on_engine_thread() -> bool:

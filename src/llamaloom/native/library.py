@@ -16,6 +16,7 @@ _ERROR, _CONTINUED = 4, 5
 # The engine's warnings are routine (a full pool, a padded size), and its errors come back as
 # exceptions, so neither is worth a line on the user's terminal by default.
 _LEVELS = {3: logging.INFO, _ERROR: logging.INFO}
+_SOFT_PAUSE = 1
 
 _logger = logging.getLogger("llamaloom.native")
 _lock = threading.Lock()
@@ -55,6 +56,19 @@ def quick(name: str) -> Any:
     function = getattr(api, name)
     prototype = ctypes.PYFUNCTYPE(function.restype, *function.argtypes)
     return prototype((name, api._lib))
+
+
+def release_helpers() -> None:
+    """End the OpenMP threads that this thread's batches ran on. The next batch starts new ones.
+
+    While GNU OpenMP counts more threads than CPUs, even idle ones, those at work sleep at every
+    barrier instead of spinning. Other runtimes pause the whole process, so they are left alone.
+    """
+    if not _load.cache_info().currsize:
+        return
+    engine = _load()._lib
+    if hasattr(engine, "omp_pause_resource_all") and not hasattr(engine, "__kmpc_fork_call"):
+        engine.omp_pause_resource_all(_SOFT_PAUSE)
 
 
 @contextmanager
