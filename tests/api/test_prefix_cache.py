@@ -116,4 +116,4 @@ def test_the_pool_grows_once_for_a_wave_of_requests_before_they_fill_it(new_llm,
 
     monkeypatch.setattr(NativeContext, "grow", watched)
     together(llm, [[*noise(500), seed, *noise(39, seed)] for seed in range(16)], max_tokens=64)
-    assert copied == [512]
+    assert copied == [0]

@@ -53,25 +53,28 @@ class Admission:
     def admit(self) -> None:
         """Start the jobs that there is room for."""
         before = set(self.running)
-        self._start_waiting()
+        promised = self._start_waiting()
         if not before.issuperset(self.running):
             # Growing copies the state, so it is cheapest before the newcomers have any.
-            self._grow_for(sum(job.tape.pending + job.expected_output for job in self.running))
+            needed = sum(job.tape.pending + job.expected_output for job in self.running)
+            self._grow_for(needed + sum(promised))
 
-    def _start_waiting(self) -> None:
-        following = 0
+    def _start_waiting(self) -> list[int]:
+        """Returns the cells that each job will add which waits only for a prefix."""
+        following: list[int] = []
         for job in list(islice((job for job in self.waiting if not job.blocked), self._seats)):
-            if len(self.running) + following >= self._open_seats and not self._yield_to(job):
-                return
+            if len(self.running) + len(following) >= self._open_seats and not self._yield_to(job):
+                return following
             hit = self._find(job)
-            if self._follows(job, hit):
-                following += 1
+            if common := self._awaited_prefix(job, hit):
+                following.append(len(job.tape.tokens) - common + job.expected_output)
                 continue
             while self.running and not self._fits(job, hit):
                 if not self._yield_to(job):
-                    return
+                    return following
                 hit = self._find(job)
             self._start(job, hit)
+        return following
 
     def free(self, keep: Tape | None = None) -> bool:
         """Take the slot and cells of one tape that no running job uses."""
@@ -138,11 +141,11 @@ class Admission:
         running = (other.tape for other in self.running if other.pooled)
         return self._cache.find(job.tape.key, job.tape.tokens[: job.reusable], running)
 
-    def _follows(self, job: Job[Any], hit: Hit) -> bool:
-        """Whether a running job is about to compute more of this one's prompt."""
+    def _awaited_prefix(self, job: Job[Any], hit: Hit) -> int:
+        """How much of this job's prompt a running one is about to have computed, or 0."""
         if not job.pooled:
-            return False
-        tokens, found = job.tape.tokens[: job.reusable], False
+            return 0
+        tokens, found = job.tape.tokens[: job.reusable], 0
         for leader in self.running:
             tape = leader.tape
             if not leader.pooled or leader.blocked or leader.generating or tape.key != job.tape.key:
@@ -152,7 +155,7 @@ class Admission:
             if ahead and tape.shifted_from is None and leader.terms.priority >= job.terms.priority:
                 if self._memory.may_stick(len(tape.tokens)):
                     leader.marks.add(common)
-                found = True
+                found = max(found, common)
         return found
 
     def _fits(self, job: Job[Any], hit: Hit) -> bool:
