@@ -12,8 +12,7 @@ from llamaloom.errors import InputError
 from llamaloom.models.fitting import fit_context_size, fit_gpu_layers
 from llamaloom.models.inspection import read_gguf
 from llamaloom.models.layers import memory_kind, read_layers
-from llamaloom.models.memory import CACHE_TYPES, dominant_type, estimate
-from llamaloom.native import context
+from llamaloom.models.memory import dominant_type, estimate
 from tests.models.checkpoints import write_llama
 from tests.models.sized_models import write_sized_model
 from tests.support.tiny_models import KINDS, write_model
@@ -127,7 +126,6 @@ def test_heads_that_do_not_fill_a_block_get_f16(info):
     assert dominant_type(replace(info, tensors=tensors, metadata=metadata)) == "f16"
 
 
-def test_the_cache_types_are_those_of_a_context(info):
-    assert set(CACHE_TYPES) == set(context.CACHE_TYPES)
+def test_a_type_that_no_cache_can_have_is_refused(info):
     with pytest.raises(InputError, match="'q4_k' is not a cache type"):
         estimate(info, key_type="q4_k")

@@ -19,9 +19,9 @@ from llamaloom.errors import InputError, InsufficientMemoryError, ModelError
 from llamaloom.models.fitting import fit_context_size, fit_gpu_layers
 from llamaloom.models.inspection import GGUFInfo
 from llamaloom.models.layers import setting
-from llamaloom.models.memory import MemoryEstimate, dominant_type, estimate
+from llamaloom.models.memory import CACHE_TYPES, MemoryEstimate, dominant_type, estimate
 from llamaloom.models.reservations import available_ram, available_vram, reserve
-from llamaloom.native.context import CACHE_TYPES, MAX_SLOTS, ContextParams, NativeContext
+from llamaloom.native.context import MAX_SLOTS, ContextParams, NativeContext
 from llamaloom.native.devices import free_vram, gpus, uses_vulkan
 
 if TYPE_CHECKING:

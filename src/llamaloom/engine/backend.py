@@ -3,20 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from llamaloom.core.penalties import Logits
+from llamaloom.native.batch import Span
 
 Adapters = tuple[tuple[Any, float], ...]
-
-
-class Span(NamedTuple):
-    """Tokens for `slot` from position `start` on, and the positions whose logits are wanted."""
-
-    slot: int
-    start: int
-    tokens: list[int]
-    outputs: Sequence[int]
 
 
 class Backend(Protocol):

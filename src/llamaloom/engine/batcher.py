@@ -13,13 +13,14 @@ from llamaloom.core.checkpoints import Checkpoints
 from llamaloom.core.penalties import Logits
 from llamaloom.core.scheduler import Demand, Policy, checked_plan, fair
 from llamaloom.engine.admission import Admission
-from llamaloom.engine.backend import Adapters, Span
+from llamaloom.engine.backend import Adapters
 from llamaloom.engine.cache import PrefixCache
 from llamaloom.engine.decoder import Decoder, passes_for
 from llamaloom.engine.generation import Generation
 from llamaloom.engine.job import Job, Setting
 from llamaloom.engine.speculation import Speculator
 from llamaloom.errors import InsufficientMemoryError, RequestTimeoutError
+from llamaloom.native.batch import Span
 
 _LEAST_CHECKPOINT_BYTES = 256 << 20
 

@@ -12,9 +12,10 @@ from llamaloom.core.penalties import Logits
 from llamaloom.core.stats import Stats
 from llamaloom.core.tiling import TILE, Run, passes
 from llamaloom.core.tuner import ThreadTuner
-from llamaloom.engine.backend import Backend, Span
+from llamaloom.engine.backend import Backend
 from llamaloom.engine.memory import Memory
 from llamaloom.engine.threads import Claim
+from llamaloom.native.batch import Span
 
 # A thread that shares its core is put aside about 250 times a second; an idle machine
 # was seen to reach 100.

@@ -10,9 +10,10 @@ from llamaloom.core.penalties import Logits
 from llamaloom.core.sampling import log_normaliser
 from llamaloom.core.throttle import StepCosts
 from llamaloom.core.trie import common_length
-from llamaloom.engine.backend import Backend, Span
+from llamaloom.engine.backend import Backend
 from llamaloom.engine.memory import Memory
 from llamaloom.engine.tape import Key, Tape
+from llamaloom.native.batch import Span
 
 Decode = Callable[[Backend, Sequence[Span]], tuple[Logits | None, float]]
 _CHECKPOINTS = Checkpoints(max_count=2)

@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from llamaloom.native.library import library
 
 
-class Span(Protocol):
-    """Consecutive tokens of one native sequence."""
+class Span(NamedTuple):
+    """Tokens for `slot` from position `start` on, and the positions whose logits are wanted."""
 
-    @property
-    def slot(self) -> int: ...
-    @property
-    def start(self) -> int: ...
-    @property
-    def tokens(self) -> Sequence[int]: ...
-    @property
-    def outputs(self) -> Sequence[int]: ...
+    slot: int
+    start: int
+    tokens: Sequence[int]
+    outputs: Sequence[int]
 
 
 class Batch:

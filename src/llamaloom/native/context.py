@@ -7,29 +7,18 @@ import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llamaloom.errors import InputError, InsufficientMemoryError, ModelError
+from llamaloom.models.tensor_types import BY_NAME
 from llamaloom.native.batch import Batch, Span
 from llamaloom.native.library import captured_errors, held_interrupts, library, quick
 from llamaloom.native.model import NativeModel, load_failure
 
 MAX_SLOTS = 256
-CACHE_TYPES = {
-    "f32": 0,
-    "f16": 1,
-    "bf16": 30,
-    "q8_0": 8,
-    "q5_1": 7,
-    "q5_0": 6,
-    "q4_1": 3,
-    "q4_0": 2,
-    "iq4_nl": 20,
-}
 _NO_ROOM = 1
 _NO_POOLING = 0
 vulkan_lock = threading.Lock()
@@ -233,8 +222,8 @@ class NativeContext:
         native.kv_unified = True
         native.pooling_type = _NO_POOLING
         native.flash_attn_type = -1 if params.flash_attention is None else params.flash_attention
-        native.type_k = CACHE_TYPES[params.key_type]
-        native.type_v = CACHE_TYPES[params.value_type]
+        native.type_k = BY_NAME[params.key_type].code
+        native.type_v = BY_NAME[params.value_type].code
         native.swa_full = params.full_window
         native.no_perf = not params.track_performance
         with self._serial, captured_errors() as errors:
@@ -274,7 +263,7 @@ class NativeContext:
         """Moved keys are rotated only by the next decode, so a save before it would be wrong."""
         if (slot := self._shifted_slot) is not None:
             length = self._length(slot)
-            self.decode([SimpleNamespace(slot=slot, start=length, tokens=[0], outputs=())])
+            self.decode([Span(slot, length, [0], ())])
             self._remove(slot, length, -1)
 
     def _remove(self, slot: int, start: int, end: int) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamaloom.errors import InputError, ModelError
-from llamaloom.native.batch import Batch
+from llamaloom.native.batch import Batch, Span
 from llamaloom.native.context import vulkan_lock
 from llamaloom.native.library import captured_errors, library, quick
 from llamaloom.native.model import NativeModel, load_failure
@@ -65,14 +65,6 @@ class EncoderParams:
     admit: Callable[[int, int], AbstractContextManager[Any]] = lambda capacity, rows: nullcontext()
 
 
-@dataclass(frozen=True, slots=True)
-class _Span:
-    slot: int
-    start: int
-    tokens: Sequence[int]
-    outputs: range
-
-
 class NativeEncoder:
     """Not thread-safe. Its buffers start small, and grow with the longest input so far."""
 
@@ -121,7 +113,7 @@ class NativeEncoder:
             quick("llama_memory_clear")(self._memory, False)
         batch = self._batch.fill(
             [
-                _Span(slot, p.start, p.tokens, range(p.start, p.start + len(p.tokens)))
+                Span(slot, p.start, p.tokens, range(p.start, p.start + len(p.tokens)))
                 for slot, p in enumerate(pieces)
             ]
         )
