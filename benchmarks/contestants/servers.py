@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import base64
 import json
+import re
 import shlex
 import socket
 import subprocess
@@ -37,7 +38,7 @@ def start(setup: Setup) -> Server:
         extra = ["--embedding-model", setup.model] if embedding else []
         # An encoder alone must not be opened as a generator.
         model = common[2:] if embedding else common
-        return Server([sys.executable, "-m", "llamaloom", "serve", *model, *extra])
+        return OwnServer([sys.executable, "-m", "llamaloom", "serve", *model, *extra])
     flags = SERVER_FLAGS[setup.job] if setup.flags is None else setup.flags
     tuned = shlex.split(flags) if setup.contestant == "llama-server" else []
     return Server([str(llama_server()), *common, *tuned, *["--embeddings"] * embedding])
@@ -131,3 +132,12 @@ class Server(Contestant):
             time.sleep(0.05)
         self._log.seek(0)
         raise RuntimeError(f"The server did not start:\n{self._log.read().decode()[-2000:]}")
+
+
+class OwnServer(Server):
+    """`llamaloom serve`, whose metrics say how much of the time its engine was computing."""
+
+    def counters(self) -> dict[str, float]:
+        with self._request("/metrics") as response:
+            found = re.search(rb"^llamaloom_decode_seconds_total (\S+)", response.read(), re.M)
+        return {"decode_seconds": float(found[1])} if found else {}

@@ -107,7 +107,10 @@ def test_conversations_behind_a_long_system_prompt_are_kept_once_they_show(new_l
             talk += result.tokens + noise(20, turn)
 
 
-def test_the_pool_grows_once_for_a_wave_of_requests_before_they_fill_it(new_llm, monkeypatch):
+@pytest.mark.parametrize("openings", [16, 8])
+def test_the_pool_grows_once_for_a_wave_of_requests_before_they_fill_it(
+    new_llm, monkeypatch, openings
+):
     llm, grow, copied = new_llm(dispatch="manual"), NativeContext.grow, []
 
     def watched(backend, cells):
@@ -115,5 +118,7 @@ def test_the_pool_grows_once_for_a_wave_of_requests_before_they_fill_it(new_llm,
         return grow(backend, cells)
 
     monkeypatch.setattr(NativeContext, "grow", watched)
-    together(llm, [[*noise(500), seed, *noise(39, seed)] for seed in range(16)], max_tokens=64)
-    assert copied == [0]
+    # Where two share an opening, one waits a step for the other.
+    prompts = [[*noise(500), *[seed % openings] * 8, *noise(32, seed)] for seed in range(16)]
+    together(llm, prompts, max_tokens=64)
+    assert copied == [512]

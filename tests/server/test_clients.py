@@ -200,3 +200,4 @@ def test_metrics_follow_the_work(server):
     assert grown["time_to_first_token_seconds_count"] == grown["tokens_per_second_count"] == 2
     assert grown["http_requests_total /v1/completions 200"] == 2
     assert grown["draft_accepted_tokens_total"] <= grown["draft_proposed_tokens_total"]
+    assert 0 < grown["decode_seconds_total"] <= grown["busy_seconds_total"]

@@ -54,10 +54,11 @@ class Admission:
         """Start the jobs that there is room for."""
         before = set(self.running)
         promised = self._start_waiting()
-        if not before.issuperset(self.running):
+        if newcomers := len(set(self.running) - before):
             # Growing copies the state, so it is cheapest before the newcomers have any.
             needed = sum(job.tape.pending + job.expected_output for job in self.running)
-            self._grow_for(needed + sum(promised))
+            # Behind a lone leader the wave may still be arriving, so its size is not known yet.
+            self._grow_for(needed + (sum(promised) if newcomers > 1 else 0))
 
     def _start_waiting(self) -> list[int]:
         """Returns the cells that each job will add which waits only for a prefix."""

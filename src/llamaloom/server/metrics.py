@@ -94,6 +94,7 @@ def _generator_metrics(stats: ll.Stats) -> Iterator[Metric]:
         "steps": (stats.steps, "Batches run."),
         "pauses": (stats.pauses, "Generations put aside for lack of room."),
         "busy_seconds": (stats.busy_seconds, "Time that the engine has worked."),
+        "decode_seconds": (stats.decode_seconds, "The part of that time inside llama.cpp."),
     }
     for name, (level, text) in gauges.items():
         yield GaugeMetricFamily(f"llamaloom_{name}", text, level)
