@@ -1,7 +1,7 @@
 """The fastest settings found for each peer, and what else was tried.
 
-Each figure is one run of seed 0 on two cores of an AMD EPYC with AVX2, so differences of a few
-percent are noise. To try another setting:
+Unless it says otherwise, a figure is one run of seed 0 on two cores of an AMD EPYC with AVX2, so
+differences of a few percent are noise. To try another setting:
 
     python -m benchmarks JOB --once --as llama-server --flags="..."
 
@@ -24,8 +24,8 @@ SERVER_FLAGS = {
     # Slots as above. Records/s: these flags 0.60; -np 4 -no-kvu -fa off 0.52; -np 2 -fa off with
     # ngram-simple (n 2, m 3) was stopped once it could not pass 0.58.
     "extract": "-np 4 -kvu -cram 0",
-    # Tokens/s, on replies that copied the code unchanged: these flags 61.2; ngram-simple at its
-    # default sizes 59.0. The other n-gram types were not measured.
+    # Tokens/s, as the mean of seeds 0 to 2: these flags 35.7; ngram-simple (n 5, m 31) 31.9 and
+    # (n 8, m 63) 32.0; ngram-mod 33.3; ngram-map-k 28.1.
     "edit": _NGRAM,
     # At the default similarity a request takes any slot that holds the system prompt, and so
     # overwrites another conversation. Tokens/s: these flags 26.7; no flags 24.9;
