@@ -122,6 +122,7 @@ def test_a_template_stays_in_its_sandbox(byte_vocabulary, source):
     [
         "{% set n = range(99999) %}{% for a in n %}{% for b in n %}{% endfor %}{% endfor %}",
         "{% macro m(n) %}{{ m(n - 1) ~ m(n - 1) if n }}{% endmacro %}{{ m(60) }}",
+        "{{ [1] | slice(1000000000000000) | select | list }}",
     ],
 )
 def test_a_template_that_would_run_for_ever_is_stopped(byte_vocabulary, monkeypatch, source):
@@ -135,6 +136,12 @@ def test_a_template_cannot_multiply_its_way_out_of_memory(byte_vocabulary, produ
     assert rendered(byte_vocabulary(), "{{ '-' * 2 ** 2 }}{{ 1.5 * 2 }}") == "----3.0"
     with pytest.raises(ModelError, match="huge value"):
         rendered(byte_vocabulary(), "{{ " + product + " }}")
+
+
+def test_slices_work_and_filler_text_does_not(byte_vocabulary):
+    assert rendered(byte_vocabulary(), "{{ [1, 2, 3] | slice(2, 0) | list }}") == "[[1, 2], [3, 0]]"
+    with pytest.raises(InputError, match="lipsum"):
+        rendered(byte_vocabulary(), "{{ lipsum(1000000000000) }}")
 
 
 def test_a_model_without_a_template_speaks_chatml(byte_vocabulary):

@@ -11,6 +11,7 @@ from typing import Any
 
 import jinja2
 from jinja2 import nodes
+from jinja2.filters import FILTERS
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -41,7 +42,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def bounded(self, source: str) -> jinja2.Template:
         """Compile `source`, with its loops on the clock."""
-        self.filters["_timed"] = _timed
+        self.filters.update(_timed=_timed, slice=_timed_slice)
+        # It makes any amount of filler in one call, and no chat template has a use for it.
+        self.globals.pop("lipsum", None)
         tree = self.parse(source)
         for loop in list(tree.find_all(nodes.For)):
             loop.iter = nodes.Filter(loop.iter, "_timed", [], [], None, None, lineno=loop.lineno)
@@ -64,6 +67,12 @@ def _timed(_: Context, items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
         _check_clock()
         yield item
+
+
+# The one filter that can yield more items than it is given.
+@jinja2.pass_context
+def _timed_slice(context: Context, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    return _timed(context, FILTERS["slice"](context.eval_ctx, *args, **kwargs))
 
 
 def _check_clock() -> None:
