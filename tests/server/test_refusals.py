@@ -17,6 +17,7 @@ GOOD = {
     "/detokenize": {"tokens": [97]},
 }
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+HUGE_CALL = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": "9" * 5000}]}
 
 
 def shaped(schema):
@@ -57,6 +58,10 @@ def error_of(response, status=400):
         (CHAT, {"functions": [{"name": "f"}]}, "functions is not supported"),
         (CHAT, {"lora": "adapter.gguf"}, "lora is not supported"),
         (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
+        (CHAT, {"enable_thinking": False}, "enable_thinking is not supported"),
+        (CHAT, {"reasoning_format": "none"}, "reasoning_format is not supported"),
+        (CHAT, {"grammar": 'root ::= "a"', "grammar_lazy": True}, "grammar_lazy is not supported"),
+        (CHAT, {"messages": [*HELLO, HUGE_CALL]}, "not valid JSON"),
         (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
         (CHAT, {"tool_choice": "required"}, "no tools"),
         (CHAT, {"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "'custom'"),
@@ -74,6 +79,8 @@ def error_of(response, status=400):
         (TEXT, {"prompt": ["a"] * 17, "n": 128}, "2,176 choices"),
         (TEXT, {"best_of": 3}, "best_of"),
         (TEXT, {"echo": True, "suffix": "a"}, "suffix"),
+        (TEXT, {"parse_special": True, "suffix": "a"}, "parse_special does not go with suffix"),
+        (TEXT, {"max_new_tokens": 5}, "max_new_tokens is not supported"),
         (EMBED, {"input": []}, "input"),
         (EMBED, {"input": [2**40]}, str(2**40)),
         (EMBED, {"input": ["a"] * 2049}, "the limit is 2,048"),

@@ -153,7 +153,7 @@ def _call(given: Any, path: str) -> Message:
         raise InputError(f"{path} needs the name of the function that was called.")
     try:
         arguments = json.loads(arguments if isinstance(arguments, str) else _dump(arguments, path))
-    except (json.JSONDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"The arguments of {path} are not valid JSON: {error}.") from error
     if not isinstance(arguments, dict):
         raise InputError(f"The arguments of {path} must be a JSON object.")
