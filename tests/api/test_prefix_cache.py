@@ -122,3 +122,18 @@ def test_the_pool_grows_once_for_a_wave_of_requests_before_they_fill_it(
     prompts = [[*noise(500), *[seed % openings] * 8, *noise(32, seed)] for seed in range(16)]
     together(llm, prompts, max_tokens=64)
     assert copied == [512]
+
+
+def test_text_that_waiting_requests_share_is_counted_once_when_the_pool_grows(new_llm):
+    llm, system = new_llm(dispatch="manual"), noise(300)
+    others = [noise(40, 1), [*system, *noise(20, 2)]]
+    together(llm, [*others, *[[*system, *noise(600, 3)]] * 14], max_tokens=4)
+    assert llm.stats().allocated_cells <= 2048
+
+
+@pytest.mark.parametrize(("salt", "continues"), [("a", True), ("b", False)])
+def test_a_prompt_continues_only_one_with_the_same_salt(new_llm, salt, continues):
+    llm = new_llm()
+    llm.complete(noise(100), max_tokens=1, cache_salt="a")
+    llm.complete([*noise(100), *noise(40, 1)], max_tokens=1, cache_salt=salt)
+    assert llm._requests.runtime.batcher.cache.recurrence.active == continues

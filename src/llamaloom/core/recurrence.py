@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Hashable
 
 # A template may rewrite this many tokens at the end of its prompt, such as `<think>`.
 TEMPLATE_TAIL = 8
@@ -21,14 +22,14 @@ class Recurrence:
         """Whether finished requests are likely to be continued."""
         return self._left > 0
 
-    def note(self, prompt: list[int]) -> None:
-        """Count a new request."""
+    def note(self, key: Hashable, prompt: list[int]) -> None:
+        """Count a new request, which can continue only one that had the same cache key."""
         continues = any(
-            prompt[length - len(end) : length] == end and hash(tuple(prompt[:length])) == digest
+            prompt[length - len(end) : length] == end and hash((key, *prompt[:length])) == digest
             for length, end, digest in self._prompts
             if length + 2 * TEMPLATE_TAIL < len(prompt)
         )
         self._left = _REMEMBERED if continues else self._left - 1
         stem = prompt[:-TEMPLATE_TAIL]
         if stem:
-            self._prompts.append((len(stem), stem[-16:], hash(tuple(stem))))
+            self._prompts.append((len(stem), stem[-16:], hash((key, *stem))))

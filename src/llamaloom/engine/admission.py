@@ -63,12 +63,16 @@ class Admission:
     def _start_waiting(self) -> list[int]:
         """Returns the cells that each job will add which waits only for a prefix."""
         following: list[int] = []
+        prompts: list[list[int]] = []
         for job in list(islice((job for job in self.waiting if not job.blocked), self._seats)):
             if len(self.running) + len(following) >= self._open_seats and not self._yield_to(job):
                 return following
             hit = self._find(job)
             if common := self._awaited_prefix(job, hit):
-                following.append(len(job.tape.tokens) - common + job.expected_output)
+                tokens = job.tape.tokens
+                common = max([common, *(common_length(other, tokens) for other in prompts)])
+                prompts.append(tokens)
+                following.append(len(tokens) - common + job.expected_output)
                 continue
             while self.running and not self._fits(job, hit):
                 if not self._yield_to(job):
@@ -191,7 +195,7 @@ class Admission:
                 job.marks.add(hit.branch)
         if job.cached is None:
             job.cached = tape.computed
-            self._cache.recurrence.note(tape.tokens[: job.input_length])
+            self._cache.recurrence.note(tape.key, tape.tokens[: job.input_length])
             self._stats.cached_tokens += min(tape.computed, job.input_length)
 
     def export(self, tape: Tape) -> Tape:
