@@ -3,10 +3,12 @@
 import asyncio
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import llamaloom as ll
+from llamaloom.api.requests import Requests
 from llamaloom.core.scheduler import fair
 from llamaloom.server import Limits, create_app
 from tests.server.conftest import HELLO, post
@@ -163,6 +165,53 @@ def test_a_stalled_reader_gives_up_the_only_sequence(run):
         assert await Call(app, {"prompt": "b", "max_tokens": 5}).status() == 200
         assert llm.stats().generated_tokens < 200
         await stalled.leave()
+
+    run(scenario)
+
+
+def test_a_stalled_reader_of_many_choices_takes_one_place(run):
+    async def scenario(app, llm):
+        stalled = Call(app, {**LONG, "n": 5, "stream": True}, reads=2)
+        await until(lambda: llm.stats().pauses)
+        assert await Call(app, {"prompt": "b", "max_tokens": 5}).status() == 200
+        await stalled.leave()
+
+    run(scenario, max_queue=1)
+
+
+def test_a_choice_that_has_ended_gives_its_place_back(run):
+    gate = Gate(at=5)
+
+    async def scenario(app, llm):
+        many = Call(app, {"prompt": list("abcde"), "max_tokens": 1, "stream": True})
+        await until(lambda: sum(b'"length"' in part.get("body", b"") for part in many.sent) == 4)
+        late = Call(app, {"prompt": "f", "max_tokens": 1, "stream": True})
+        await until(lambda: late.sent)
+        gate.opened.set()
+        assert [await many.status(), await late.status()] == [200, 200]
+
+    run(scenario, gate=gate, max_queue=1)
+
+
+def test_a_client_that_leaves_before_its_prompt_is_prepared_costs_nothing(run, monkeypatch):
+    prepared, complete = [], Requests.complete
+
+    def counted(self, prompt, *rest):
+        prepared.append(prompt)
+        return complete(self, prompt, *rest)
+
+    monkeypatch.setattr(Requests, "complete", counted)
+
+    async def scenario(app, llm):
+        loop, free = asyncio.get_running_loop(), threading.Event()
+        loop.set_default_executor(pool := ThreadPoolExecutor(1))
+        pool.submit(free.wait, 60)
+        call = Call(app, LONG)
+        await until(pool._work_queue.qsize)
+        await call.leave()
+        free.set()
+        assert await Call(app, {"prompt": "b", "max_tokens": 1}).status() == 200
+        assert prepared == ["b"]
 
     run(scenario)
 

@@ -63,7 +63,7 @@ class _Methods:
                 for index, item in enumerate(items)
             ]
 
-        tokens: list[list[int]] = yield Blocking(frame)
+        tokens: list[list[int]] = yield Blocking(frame, pure=True)
         return tokens
 
     def _embed(

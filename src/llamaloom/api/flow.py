@@ -26,10 +26,14 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Blocking:
-    """A call that must stay off the event loop. `discard` gets a result that nobody waits for."""
+    """A call that must stay off the event loop. `discard` gets a result that nobody waits for.
+
+    A `pure` call changes nothing, so it is dropped if its task is cancelled before it starts.
+    """
 
     function: Callable[[], Any]
     discard: Callable[[Any], object] | None = None
+    pure: bool = False
 
 
 @dataclass(frozen=True)
@@ -156,6 +160,8 @@ async def _wait_async(step: Future[Any] | Blocking | Await) -> Any:
         return await step.awaitable
     if isinstance(step, Future):
         return await _outcome(step)
+    if step.pure:
+        return await asyncio.to_thread(step.function)
     work = asyncio.ensure_future(asyncio.to_thread(step.function))
     try:
         return await asyncio.shield(work)

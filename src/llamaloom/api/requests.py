@@ -92,7 +92,7 @@ class Requests:
 
     def run(self, prepare: Callable[[], Prepared], *, streaming: bool) -> StreamFlow[Event, Result]:
         """Prepare, queue and follow one generation. It emits events only if `streaming`."""
-        prepared: Prepared = yield Blocking(prepare)
+        prepared: Prepared = yield Blocking(prepare, pure=True)
         job = prepared.job
         job.streaming = streaming
         try:

@@ -68,7 +68,9 @@ class _Methods:
             top_n = checks.integer("top_n", top_n, 0)
         if not isinstance(query, str):
             raise InputError(f"The query must be text, not {query!r:.80}.")
-        pairs: list[Piece] = yield Blocking(lambda: reranker._pairs(query, documents, truncate))
+        pairs: list[Piece] = yield Blocking(
+            lambda: reranker._pairs(query, documents, truncate), pure=True
+        )
         outputs = yield from reranker._compute(pairs, "last")
         ranked = [
             Ranked(index, _sigmoid(logit), logit, len(pairs[index].tokens))

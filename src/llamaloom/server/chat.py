@@ -89,8 +89,8 @@ async def chat_completions(service: Service, exchange: Exchange) -> None:
     check_length("messages", len(to_json(body.messages)), llm.context_size)
     shared = body.chat_keywords(llm.model)
     choices = [_Reply(llm, body.messages, {**body.keywords(i), **shared}) for i in range(body.n)]
-    with service.llm.queue.place(len(choices), seats=llm.sequences):
-        await answer(service, exchange, body, choices)
+    with service.llm.queue.place(exchange, len(choices), seats=llm.sequences) as place:
+        await answer(service, place, body, choices)
 
 
 class _Reply(Choice):

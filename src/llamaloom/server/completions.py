@@ -40,6 +40,8 @@ class _CompletionBody(SamplingBody):
             raise unsupported("best_of", "Ask for n choices with logprobs, and pick among them.")
         if self.suffix and self.echo:
             raise Refusal("echo does not go with suffix.", "echo")
+        if self.suffix and self.parse_special and "parse_special" in self.model_fields_set:
+            raise Refusal("parse_special does not go with suffix.", "parse_special")
         if self.suffix and not all(isinstance(prompt, str) for prompt in self.prompt):
             raise Refusal("suffix needs a prompt that is text, not token ids.", "suffix")
 
@@ -61,14 +63,14 @@ async def completions(service: Service, exchange: Exchange) -> None:
     check_length("prompt", longest + len(body.suffix.encode()), llm.context_size)
     if body.suffix and llm.model.special_tokens.infill_middle is None:
         raise unsupported("suffix", "This model has no fill-in-the-middle tokens.")
-    with service.llm.queue.place(len(body.prompt) * body.n, seats=llm.sequences):
+    with service.llm.queue.place(exchange, len(body.prompt) * body.n, seats=llm.sequences) as place:
         echoes = await _echoes(llm, body) if body.echo else [None] * len(body.prompt)
         choices = [
             _Text(llm, body, prompt, echo, index)
             for prompt, echo in zip(body.prompt, echoes, strict=True)
             for index in range(body.n)
         ]
-        await answer(service, exchange, body, choices)
+        await answer(service, place, body, choices)
 
 
 async def _echoes(llm: ll.AsyncLLM, body: _CompletionBody) -> list[_Echo]:

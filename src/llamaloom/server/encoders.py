@@ -68,7 +68,7 @@ async def embeddings(service: Service, exchange: Exchange) -> None:
     """Turn texts into unit vectors."""
     embedder, name = service.embedder.engine, service.embedder.name
     body = await _EmbeddingBody.read(exchange, service.limits)
-    with service.embedder.queue.place():
+    with service.embedder.queue.place(exchange):
         tokens = await embedder.tokenize(body.input, role=body.input_type, truncate=body.truncate)
         vectors = await embedder.embed(tokens, dimensions=body.dimensions)
     packed = body.encoding_format == "base64"
@@ -90,7 +90,7 @@ async def rerank(service: Service, exchange: Exchange) -> None:
     """Order documents by how well they answer a query."""
     reranker, name = service.reranker.engine, service.reranker.name
     body = await _RerankBody.read(exchange, service.limits)
-    with service.reranker.queue.place():
+    with service.reranker.queue.place(exchange):
         ranked = await reranker.rerank(body.query, body.documents, truncate=body.truncate)
     results = [
         {"index": one.index, "relevance_score": one.score}

@@ -44,6 +44,11 @@ class Exchange:
         self._watcher: asyncio.Task[None] | None = None
         self._writing = asyncio.Lock()
 
+    @property
+    def waits_for_client(self) -> bool:
+        """Whether the client has yet to send what is being read, or to take what is being sent."""
+        return self._waiting_since is not None
+
     async def run(self, handler: Coroutine[Any, Any, None]) -> None:
         """Run `handler`, answer for its errors, and cancel it if the client leaves or stalls."""
         self._work = work = asyncio.ensure_future(self._answer(handler))

@@ -15,7 +15,7 @@ from pydantic_core import to_json
 import llamaloom as ll
 from llamaloom.server.exchange import Exchange
 from llamaloom.server.sampling import SamplingBody
-from llamaloom.server.service import Service
+from llamaloom.server.service import Place, Service
 
 Json: TypeAlias = dict[str, Any]
 Events: TypeAlias = "ll.AsyncStream[ll.Event, ll.Result]"
@@ -66,10 +66,10 @@ class Choice:
 
 
 async def answer(
-    service: Service, exchange: Exchange, body: SamplingBody, choices: Sequence[Choice]
+    service: Service, place: Place, body: SamplingBody, choices: Sequence[Choice]
 ) -> None:
     """Run `choices`, of which each prompt has `body.n` in a row."""
-    first = choices[0]
+    first, exchange = choices[0], place.exchange
     head = {
         "id": f"{first.id_prefix}-{secrets.token_hex(12)}",
         "object": first.chunk_object if body.stream else first.whole_object,
@@ -80,7 +80,7 @@ async def answer(
     if len(choices) == 1 and not body.stream:
         results = [first.given_result or await _result(first.call())]
     else:
-        results = await _run_all(choices, chunks if body.stream else None)
+        results = await _run_all(choices, place, chunks if body.stream else None)
     for choice, result in zip(choices, results, strict=True):
         if choice.given_result is None:
             service.metrics.observe(result)
@@ -117,7 +117,9 @@ class _Chunks:
             await self.exchange.event(to_json({**self._head, "choices": [], "usage": usage}))
 
 
-async def _run_all(choices: Sequence[Choice], chunks: _Chunks | None) -> list[ll.Result]:
+async def _run_all(
+    choices: Sequence[Choice], place: Place, chunks: _Chunks | None
+) -> list[ll.Result]:
     async with AsyncExitStack() as stack:
         # One at a time: a prompt that is refused has then been tokenized once, not n times.
         streams = [
@@ -132,6 +134,7 @@ async def _run_all(choices: Sequence[Choice], chunks: _Chunks | None) -> list[ll
             if chunks:
                 await chunks.send(index, choice.opening())
             result = choice.given_result or await _result(relay(index, stream))
+            place.jobs -= 1
             if chunks:
                 await chunks.send(index, choice.closing(result))
             return result

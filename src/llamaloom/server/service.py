@@ -9,10 +9,24 @@ from typing import Any, Generic, TypeVar
 
 import llamaloom as ll
 from llamaloom.server.errors import Refusal, queue_full
+from llamaloom.server.exchange import Exchange
 from llamaloom.server.limits import Limits
 from llamaloom.server.metrics import Metrics
 
 _E = TypeVar("_E", ll.AsyncLLM, ll.AsyncEmbedder, ll.AsyncReranker)
+
+
+@dataclass(eq=False)
+class Place:
+    """A request that has been let in, with the number of its jobs that have yet to end."""
+
+    exchange: Exchange
+    jobs: int
+
+    @property
+    def load(self) -> int:
+        """Jobs whose client is not reading hold no sequence, so together they count as one."""
+        return 1 if self.exchange.waits_for_client else max(self.jobs, 1)
 
 
 class Queue:
@@ -20,21 +34,21 @@ class Queue:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self.load = 0
+        self._places: set[Place] = set()
 
     @contextmanager
-    def place(self, count: int = 1, *, seats: int = 1) -> Iterator[None]:
-        """Let in `count` jobs, unless the `seats` and the queue are full.
+    def place(self, exchange: Exchange, jobs: int = 1, *, seats: int = 1) -> Iterator[Place]:
+        """Let in a request, unless the `seats` and the queue are full.
 
         One free place is enough, or small requests could keep a large one out for ever.
         """
-        if self.load >= seats + self._limit:
+        if sum(place.load for place in self._places) >= seats + self._limit:
             raise queue_full()
-        self.load += count
+        self._places.add(place := Place(exchange, jobs))
         try:
-            yield
+            yield place
         finally:
-            self.load -= count
+            self._places.remove(place)
 
 
 class Served(Generic[_E]):

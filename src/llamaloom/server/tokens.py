@@ -32,7 +32,7 @@ async def tokenize(service: Service, exchange: Exchange) -> None:
     body = await _TokenizeBody.read(exchange, service.limits)
     model = _model(service, body.model)
     add_bos = body.add_special and model.special_tokens.adds_bos
-    with service.tokenizing.place():
+    with service.tokenizing.place(exchange):
         tokens = await asyncio.to_thread(
             model.tokenize, body.content, add_bos=add_bos, parse_special=body.parse_special
         )
@@ -43,7 +43,7 @@ async def detokenize(service: Service, exchange: Exchange) -> None:
     """Join token ids into text, with their control tokens."""
     body = await _DetokenizeBody.read(exchange, service.limits)
     model = _model(service, body.model)
-    with service.tokenizing.place():
+    with service.tokenizing.place(exchange):
         text = await asyncio.to_thread(model.detokenize, body.tokens, special=True)
     await exchange.reply({"content": text, "prompt": text})
 
