@@ -1,0 +1,128 @@
+"""The share of its in-process rate that a job keeps through HTTP.
+
+The loss is smaller than the drift between two runs on a shared machine. So both do the same job
+at once, in turns of half a second while the other is stopped, and each is charged for its own
+turns. Both then meet the same drift. It needs POSIX signals.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import median
+
+import click
+
+from benchmarks import contestants
+from benchmarks.contestants.base import Setup
+from benchmarks.drive import drive, warm_up
+from benchmarks.jobs import JOBS, make_job
+from llamaloom.api.sources import resolve
+from llamaloom.models.cpus import usable_cpus
+
+_TURN_SECONDS = 0.5
+_HTTP = "llamaloom-http"
+_JOBS = [
+    name for name, entry in JOBS.items() if _HTTP in entry.contestants and entry.subject != _HTTP
+]
+
+
+def overlap(start: float, end: float, turns: Iterable[tuple[float, float]]) -> float:
+    """The seconds between `start` and `end` that lie in one of `turns`."""
+    return sum(max(0.0, min(end, last) - max(start, first)) for first, last in turns)
+
+
+def work(setup: Setup) -> None:
+    """Load, wait for a line on stdin, do the job, and print when that began and ended."""
+    job = make_job(setup.job, setup.seed)
+    with closing(contestants.start(setup)) as contestant:
+        warm_up(contestant, job)
+        input("ready\n")
+        start = time.time()
+        outcome = drive(contestant, job)
+    print(json.dumps([start, start + outcome.seconds]))
+
+
+class _Runner:
+    """A worker and any server that it starts, as one process group."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._turns: list[tuple[float, float]] = []
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", __spec__.name, "--work", json.dumps(asdict(setup))],
+            cwd=Path(__file__).resolve().parents[1],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+
+    def prepare(self) -> None:
+        self._read()
+        self._signal(signal.SIGSTOP)
+        print(file=self.process.stdin, flush=True)
+
+    def take_turn(self) -> None:
+        start = time.time()
+        self._signal(signal.SIGCONT)
+        time.sleep(_TURN_SECONDS)
+        self._signal(signal.SIGSTOP)
+        self._turns.append((start, time.time()))
+
+    def seconds(self) -> float:
+        return overlap(*json.loads(self._read()), self._turns)
+
+    def close(self) -> None:
+        with self.process:
+            if self.process.poll() is None:
+                self._signal(signal.SIGKILL)
+
+    def _read(self) -> str:
+        if not (line := self.process.stdout.readline()):
+            raise click.ClickException("A worker failed; its error is above.")
+        return line
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+
+def share(setup: Setup) -> float:
+    """The in-process time over the time through HTTP."""
+    with closing(_Runner(setup)) as own, closing(_Runner(replace(setup, contestant=_HTTP))) as http:
+        order = [http, own] if setup.seed % 2 else [own, http]
+        for runner in order:
+            runner.prepare()
+        while busy := [runner for runner in order if runner.process.poll() is None]:
+            for runner in busy:
+                runner.take_turn()
+        return own.seconds() / http.seconds()
+
+
+@click.command(help=__doc__)
+@click.argument("jobs", nargs=-1, type=click.Choice(_JOBS), metavar="[JOB]...")
+@click.option("--pairs", type=click.IntRange(min=1), default=5, help="Each has new text. [5]")
+@click.option("--work", "given", hidden=True)
+def main(jobs: tuple[str, ...], pairs: int, given: str | None) -> None:
+    if given:
+        work(Setup(**json.loads(given)))
+        return
+    click.echo("| Job | Share through HTTP (range; pairs) |\n| --- | --- |")
+    for name in jobs or _JOBS:
+        model = str(resolve(JOBS[name].model))
+        setup = Setup(job=name, contestant="llamaloom", model=model, threads=usable_cpus(), seed=0)
+        shares = [share(replace(setup, seed=seed)) for seed in range(pairs)]
+        spread = f"{min(shares):.1%} to {max(shares):.1%}; {pairs}"
+        click.echo(f"| {name} | **{median(shares):.1%}** ({spread}) |")
+
+
+if __name__ == "__main__":
+    main(prog_name="python -m benchmarks.http_share")
