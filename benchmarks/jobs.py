@@ -138,6 +138,9 @@ def _latency(random: Random) -> Job:
     )
 
 
+_SERVER, _HTTP, _DEFAULTS = "llama-server", "llamaloom-http", "llama-server-defaults"
+
+
 @dataclass(frozen=True)
 class Entry:
     """How a job is made, what its rate counts, and who runs it.
@@ -149,7 +152,7 @@ class Entry:
     unit: str
     peers: tuple[str, ...]
     side: tuple[str, ...] = ()
-    others: tuple[str, ...] = ("llamaloom-plain", "llama-server-defaults", "Llama")
+    others: tuple[str, ...] = ("llamaloom-plain", _HTTP, _DEFAULTS, "Llama")
     subject: str = "llamaloom"
     model: str = GENERATOR
 
@@ -159,18 +162,20 @@ class Entry:
         return {self.subject, *self.peers, *self.side, *self.others}
 
 
-_SERVER, _HTTP, _DEFAULTS = "llama-server", "llamaloom-http", "llama-server-defaults"
-
 JOBS = {
-    "single": Entry(_single, "tokens", (_SERVER, "llamaloom-plain", _HTTP, "Llama")),
-    "parallel": Entry(_parallel, "tokens", (_SERVER, "llamaloom-plain"), (_HTTP, "Llama")),
-    "shared-prefix": Entry(_shared_prefix, "tokens", (_SERVER,), (_HTTP,)),
-    "extract": Entry(_extract, "records", (_SERVER,), (_HTTP,)),
-    "edit": Entry(_edit, "tokens", (_SERVER, _DEFAULTS), (_HTTP,)),
-    "conversations": Entry(_conversations, "tokens", (_SERVER,), (_HTTP,)),
+    "single": Entry(_single, "tokens", (_SERVER, "llamaloom-plain", "Llama")),
+    "parallel": Entry(_parallel, "tokens", (_SERVER, "llamaloom-plain"), ("Llama",)),
+    "shared-prefix": Entry(_shared_prefix, "tokens", (_SERVER,)),
+    "extract": Entry(_extract, "records", (_SERVER,)),
+    "edit": Entry(_edit, "tokens", (_SERVER, _DEFAULTS)),
+    "conversations": Entry(_conversations, "tokens", (_SERVER,)),
     "score": Entry(_score, "questions", ("Llama",), others=()),
     "embed": Entry(
-        _embed, "texts", (_SERVER, "transformers"), (_HTTP,), (_DEFAULTS, "Llama"), model=ENCODER
+        _embed,
+        "texts",
+        (_SERVER, "transformers"),
+        others=(_HTTP, _DEFAULTS, "Llama"),
+        model=ENCODER,
     ),
     "latency": Entry(_latency, "tokens", (_SERVER,), others=(_DEFAULTS,), subject=_HTTP),
 }
