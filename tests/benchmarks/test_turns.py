@@ -4,7 +4,7 @@ import sys
 import click
 import pytest
 
-from benchmarks import http_share
+from benchmarks import turns
 from benchmarks.contestants.base import Setup
 from tests.support.tiny_models import write_model
 
@@ -15,12 +15,12 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX sig
 def workers(monkeypatch):
     started = []
 
-    class Recorded(http_share._Runner):
+    class Recorded(turns._Runner):
         def __init__(self, setup):
             super().__init__(setup)
             started.append((setup.contestant, self.process))
 
-    monkeypatch.setattr(http_share, "_Runner", Recorded)
+    monkeypatch.setattr(turns, "_Runner", Recorded)
     return started
 
 
@@ -29,12 +29,12 @@ def _setup(model):
 
 
 def test_a_job_is_charged_only_for_the_parts_of_its_own_turns_that_it_used():
-    turns = [(0, 1), (2, 3), (4, 5), (6, 7)]
-    assert http_share.overlap(0.75, 4.5, turns) == 0.25 + 1 + 0.5
+    own = [(0, 1), (2, 3), (4, 5), (6, 7)]
+    assert turns.overlap(0.75, 4.5, own) == 0.25 + 1 + 0.5
 
 
 def test_both_sides_finish_the_job_and_leave_no_process(tmp_path, workers):
-    assert http_share.share(_setup(write_model(tmp_path / "tiny.gguf"))) > 0
+    assert turns.ratio(_setup(write_model(tmp_path / "tiny.gguf")), "llamaloom-http") > 0
     assert [(who, process.returncode) for who, process in workers] == [
         ("llamaloom", 0),
         ("llamaloom-http", 0),
@@ -46,5 +46,5 @@ def test_both_sides_finish_the_job_and_leave_no_process(tmp_path, workers):
 
 def test_a_worker_that_fails_is_reported_and_the_other_is_ended(tmp_path, workers):
     with pytest.raises(click.ClickException, match="worker failed"):
-        http_share.share(_setup(tmp_path / "missing.gguf"))
+        turns.ratio(_setup(tmp_path / "missing.gguf"), "llamaloom-http")
     assert [process.returncode is None for _, process in workers] == [False, False]

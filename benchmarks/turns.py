@@ -1,8 +1,10 @@
-"""The share of its in-process rate that a job keeps through HTTP.
+"""llamaloom's ratio to a contestant that is too close for separate runs to tell.
 
-The loss is smaller than the drift between two runs on a shared machine. So both do the same job
-at once, in turns of half a second while the other is stopped, and each is charged for its own
-turns. Both then meet the same drift. It needs POSIX signals.
+Both do the same job at once, in turns of half a second while the other is stopped, and each is
+charged for its own turns. Both then meet the same drift of the machine. It needs POSIX signals.
+
+A step that is stopped looks slow to llamaloom's draft throttle, so a ratio is fair only if both
+sides speculate or neither does.
 """
 
 from __future__ import annotations
@@ -29,10 +31,7 @@ from llamaloom.api.sources import resolve
 from llamaloom.models.cpus import usable_cpus
 
 _TURN_SECONDS = 0.5
-_HTTP = "llamaloom-http"
-_JOBS = [
-    name for name, entry in JOBS.items() if _HTTP in entry.contestants and entry.subject != _HTTP
-]
+_JOBS = [name for name, entry in JOBS.items() if entry.subject == "llamaloom"]
 
 
 def overlap(start: float, end: float, turns: Iterable[tuple[float, float]]) -> float:
@@ -95,34 +94,44 @@ class _Runner:
             os.killpg(self.process.pid, number)
 
 
-def share(setup: Setup) -> float:
-    """The in-process time over the time through HTTP."""
-    with closing(_Runner(setup)) as own, closing(_Runner(replace(setup, contestant=_HTTP))) as http:
-        order = [http, own] if setup.seed % 2 else [own, http]
+def ratio(setup: Setup, who: str) -> float:
+    """The time that `who` takes over the time that the contestant of `setup` takes."""
+    with closing(_Runner(setup)) as own, closing(_Runner(replace(setup, contestant=who))) as other:
+        order = [other, own] if setup.seed % 2 else [own, other]
         for runner in order:
             runner.prepare()
         while busy := [runner for runner in order if runner.process.poll() is None]:
             for runner in busy:
                 runner.take_turn()
-        return own.seconds() / http.seconds()
+        return other.seconds() / own.seconds()
 
 
 @click.command(help=__doc__)
 @click.argument("jobs", nargs=-1, type=click.Choice(_JOBS), metavar="[JOB]...")
+@click.option(
+    "--against",
+    "who",
+    type=click.Choice(list(contestants.CONTESTANTS)),
+    default="llamaloom-http",
+    metavar="WHO",
+    help="Jobs that it cannot do are left out. [llamaloom-http]",
+)
+@click.option("--plain", is_flag=True, help="Run llamaloom with speculate=False.")
 @click.option("--pairs", type=click.IntRange(min=1), default=5, help="Each has new text. [5]")
 @click.option("--work", "given", hidden=True)
-def main(jobs: tuple[str, ...], pairs: int, given: str | None) -> None:
+def main(jobs: tuple[str, ...], who: str, plain: bool, pairs: int, given: str | None) -> None:
     if given:
         work(Setup(**json.loads(given)))
         return
-    click.echo("| Job | Share through HTTP (range; pairs) |\n| --- | --- |")
-    for name in jobs or _JOBS:
+    own = "llamaloom-plain" if plain else "llamaloom"
+    click.echo("| Job | Contestant | llamaloom's ratio (range; pairs) |\n| --- | --- | --- |")
+    for name in (name for name in jobs or _JOBS if {own, who} <= JOBS[name].contestants):
         model = str(resolve(JOBS[name].model))
-        setup = Setup(job=name, contestant="llamaloom", model=model, threads=usable_cpus(), seed=0)
-        shares = [share(replace(setup, seed=seed)) for seed in range(pairs)]
-        spread = f"{min(shares):.1%} to {max(shares):.1%}; {pairs}"
-        click.echo(f"| {name} | **{median(shares):.1%}** ({spread}) |")
+        setup = Setup(job=name, contestant=own, model=model, threads=usable_cpus(), seed=0)
+        ratios = [ratio(replace(setup, seed=seed), who) for seed in range(pairs)]
+        spread = f"{min(ratios):.3f} to {max(ratios):.3f}; {pairs}"
+        click.echo(f"| {name} | {who} | **{median(ratios):.3f}x** ({spread}) |")
 
 
 if __name__ == "__main__":
-    main(prog_name="python -m benchmarks.http_share")
+    main(prog_name="python -m benchmarks.turns")
