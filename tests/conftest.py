@@ -2,6 +2,7 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+from xdist.scheduler import LoadFileScheduling
 
 import llamaloom as ll
 from tests.support.tiny_models import KINDS, write_model
@@ -12,6 +13,17 @@ settings.register_profile("long", max_examples=3000, **_STEADY)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class _ByFile(LoadFileScheduling):
+    """One worker takes all the integrations, since those that need Ray share an inner run."""
+
+    def _split_scope(self, nodeid):
+        return "integrations" if "integrations/" in nodeid else super()._split_scope(nodeid)
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return _ByFile(config, log)
 
 
 @pytest.fixture(scope="session")

@@ -20,10 +20,11 @@ class _InnerRun:
     def __init__(self, session):
         self._config = config = session.config
         tests = [item.nodeid for item in session.items if item.get_closest_marker("ray")]
+        options = ["-n", "0", "-p", "no:cacheprovider"]
         reading, writing = os.pipe()
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
-            isolation.isolated(sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *tests),
+            isolation.isolated(sys.executable, "-m", "pytest", *options, *tests),
             cwd=config.rootpath,
             env={**os.environ, _REPORTS: str(writing), "PYTEST_ADDOPTS": ""},
             pass_fds=[writing],
