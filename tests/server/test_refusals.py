@@ -5,6 +5,8 @@ import httpx
 import openai
 import pytest
 
+from llamaloom.server import Limits
+from llamaloom.server.chat import _ChatBody
 from tests.server.conftest import CONTEXT, HELLO, KEY
 
 CHAT, TEXT, EMBED = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
@@ -58,8 +60,6 @@ def error_of(response, status=400):
         (CHAT, {"functions": [{"name": "f"}]}, "functions is not supported"),
         (CHAT, {"lora": "adapter.gguf"}, "lora is not supported"),
         (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
-        (CHAT, {"enable_thinking": False}, "enable_thinking is not supported"),
-        (CHAT, {"reasoning_format": "none"}, "reasoning_format is not supported"),
         (CHAT, {"grammar": 'root ::= "a"', "grammar_lazy": True}, "grammar_lazy is not supported"),
         (CHAT, {"messages": [*HELLO, HUGE_CALL]}, "not valid JSON"),
         (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
@@ -79,8 +79,6 @@ def error_of(response, status=400):
         (TEXT, {"prompt": ["a"] * 17, "n": 128}, "2,176 choices"),
         (TEXT, {"best_of": 3}, "best_of"),
         (TEXT, {"echo": True, "suffix": "a"}, "suffix"),
-        (TEXT, {"parse_special": True, "suffix": "a"}, "parse_special does not go with suffix"),
-        (TEXT, {"max_new_tokens": 5}, "max_new_tokens is not supported"),
         (EMBED, {"input": []}, "input"),
         (EMBED, {"input": [2**40]}, str(2**40)),
         (EMBED, {"input": ["a"] * 2049}, "the limit is 2,048"),
@@ -129,6 +127,21 @@ def test_fields_that_change_nothing_are_accepted(server):
     neutral = {"modalities": ["text"], "mirostat": 0, "audio": None, "tools": [], "stop": None}
     body = {**GOOD[CHAT], **harmless, **neutral, "some_future_field": 1, "cache_prompt": True}
     assert server.http.post(CHAT, content=json.dumps(body)).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("fields", "keyword", "value"),
+    [
+        ({"max_new_tokens": 3}, "max_tokens", 3),
+        ({"thinking_token_budget": 0}, "reasoning_budget", 0),
+        ({"thinking_token_budget": -1}, "reasoning_budget", None),
+        ({"thinking_token_budget": 9, "reasoning_budget": 5}, "reasoning_budget", 5),
+        ({"enable_thinking": False}, "template_options", {"enable_thinking": False}),
+    ],
+)
+def test_other_servers_names_for_a_field_are_honoured(tiny_models, fields, keyword, value):
+    body = _ChatBody.parse(json.dumps({"messages": HELLO, **fields}).encode(), Limits())
+    assert body.chat_keywords(tiny_models["attention"])[keyword] == value
 
 
 def test_a_failure_during_a_stream_is_an_error_event(client):

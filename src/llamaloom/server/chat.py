@@ -34,6 +34,8 @@ class _ChatBody(SamplingBody):
     reasoning_effort: _Effort | None = None
 
     reasoning_budget: int | None = Field(None, ge=0)
+    thinking_token_budget: int | None = None
+    enable_thinking: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
@@ -62,6 +64,8 @@ class _ChatBody(SamplingBody):
         tools, tool_choice = _allowed(self.tools or None, self.tool_choice)
         variables: Json = {}
         budget = self.reasoning_budget
+        if budget is None and (self.thinking_token_budget or 0) >= 0:
+            budget = self.thinking_token_budget
         effort = self.reasoning_effort
         if effort == "none":
             variables, budget = {"enable_thinking": False}, 0
@@ -70,6 +74,8 @@ class _ChatBody(SamplingBody):
         elif effort not in (None, "medium"):
             remedy = 'This model has no such levels: use "none", "medium" or reasoning_budget.'
             raise unsupported("reasoning_effort", remedy)
+        if self.enable_thinking is not None:
+            variables.setdefault("enable_thinking", self.enable_thinking)
         return {
             "max_tokens": self.max_completion_tokens or self.max_tokens,
             "logprobs": self.top_logprobs if self.logprobs else None,

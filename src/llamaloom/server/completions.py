@@ -40,8 +40,6 @@ class _CompletionBody(SamplingBody):
             raise unsupported("best_of", "Ask for n choices with logprobs, and pick among them.")
         if self.suffix and self.echo:
             raise Refusal("echo does not go with suffix.", "echo")
-        if self.suffix and self.parse_special and "parse_special" in self.model_fields_set:
-            raise Refusal("parse_special does not go with suffix.", "parse_special")
         if self.suffix and not all(isinstance(prompt, str) for prompt in self.prompt):
             raise Refusal("suffix needs a prompt that is text, not token ids.", "suffix")
 

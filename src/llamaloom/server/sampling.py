@@ -38,8 +38,6 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), (0,)),
     **dict.fromkeys(("top_a", "min_tokens", "min_keep", "n_probs", "n_indent"), (0,)),
     **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "grammar_lazy"), (False,)),
-    **dict.fromkeys(("enable_thinking", "thinking_token_budget", "max_new_tokens"), ()),
-    "reasoning_format": ("auto", "deepseek"),
     **dict.fromkeys(
         ("add_generation_prompt", "skip_special_tokens", "add_special_tokens"), (True,)
     ),
@@ -49,7 +47,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("json_schema", "structured_outputs", "reasoning", "prompt_embeds"), ()),
     **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "bad_words", "samplers"), _EMPTY),
     **dict.fromkeys(("chat_template", "documents", "lora", "logits_processors"), _EMPTY),
-    **dict.fromkeys(("format", "options", "system", "images", "grammar_triggers"), _EMPTY),
+    **dict.fromkeys(("format", "options", "system", "images"), _EMPTY),
 }
 
 
@@ -107,7 +105,7 @@ class SamplingBody(Body):
     grammar: str | None = None
     regex: str | None = None
 
-    aliases = {"repetition_penalty": "repeat_penalty"}  # noqa: RUF012
+    aliases = {"repetition_penalty": "repeat_penalty", "max_new_tokens": "max_tokens"}  # noqa: RUF012
 
     def check(self, limits: Limits) -> None:
         check_count("n", self.n, limits.max_n, "choices")
