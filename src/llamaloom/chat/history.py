@@ -151,8 +151,9 @@ def _call(given: Any, path: str) -> Message:
     name, arguments = function.get("name"), function.get("arguments") or {}
     if not isinstance(name, str) or not name:
         raise InputError(f"{path} needs the name of the function that was called.")
+    text = arguments if isinstance(arguments, str) else _dump(arguments, path)
     try:
-        arguments = json.loads(arguments if isinstance(arguments, str) else _dump(arguments, path))
+        arguments = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"The arguments of {path} are not valid JSON: {error}.") from error
     if not isinstance(arguments, dict):
