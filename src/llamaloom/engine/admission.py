@@ -53,26 +53,22 @@ class Admission:
     def admit(self) -> None:
         """Start the jobs that there is room for."""
         before = set(self.running)
-        promised = self._start_waiting()
+        following = self._start_waiting()
         if newcomers := len(set(self.running) - before):
             # Growing copies the state, so it is cheapest before the newcomers have any.
             needed = sum(job.tape.pending + job.expected_output for job in self.running)
             # Behind a lone leader the wave may still be arriving, so its size is not known yet.
-            self._grow_for(needed + (sum(promised) if newcomers > 1 else 0))
+            self._grow_for(needed + (_cells_to_come(following) if newcomers > 1 else 0))
 
-    def _start_waiting(self) -> list[int]:
-        """Returns the cells that each job will add which waits only for a prefix."""
-        following: list[int] = []
-        prompts: list[list[int]] = []
+    def _start_waiting(self) -> list[tuple[Job[Any], int]]:
+        """Returns the jobs that wait only for a prefix, each with that prefix's length."""
+        following: list[tuple[Job[Any], int]] = []
         for job in list(islice((job for job in self.waiting if not job.blocked), self._seats)):
             if len(self.running) + len(following) >= self._open_seats and not self._yield_to(job):
                 return following
             hit = self._find(job)
             if common := self._awaited_prefix(job, hit):
-                tokens = job.tape.tokens
-                common = max([common, *(common_length(other, tokens) for other in prompts)])
-                prompts.append(tokens)
-                following.append(len(tokens) - common + job.expected_output)
+                following.append((job, common))
                 continue
             while self.running and not self._fits(job, hit):
                 if not self._yield_to(job):
@@ -210,3 +206,13 @@ class Admission:
         copy = memory.detached_copy(tape)
         memory.release(tape)
         return replace(copy, tokens=copy.tokens[: copy.computed])
+
+
+def _cells_to_come(following: list[tuple[Job[Any], int]]) -> int:
+    """The cells that jobs will add behind their prefixes. Text that they share counts once."""
+    cells = 0
+    for index, (job, prefix) in enumerate(following):
+        tokens = job.tape.tokens
+        shared = (common_length(other.tape.tokens, tokens) for other, _ in following[:index])
+        cells += len(tokens) - max([prefix, *shared]) + job.expected_output
+    return cells
