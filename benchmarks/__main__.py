@@ -18,9 +18,9 @@ from benchmarks.contestants.base import Setup
 from benchmarks.jobs import JOBS
 from benchmarks.rounds import measure
 from benchmarks.worker import run_here
-from llamaloom.api.sources import resolve
 from llamaloom.errors import Error
-from llamaloom.models.cpus import usable_cpus
+from llamaloom.host.cpus import usable_cpus
+from llamaloom.runtime.sources import resolve
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _WHO = click.Choice(list(CONTESTANTS))

@@ -27,8 +27,8 @@ from benchmarks import contestants
 from benchmarks.contestants.base import Setup
 from benchmarks.drive import drive, warm_up
 from benchmarks.jobs import JOBS, make_job
-from llamaloom.api.sources import resolve
-from llamaloom.models.cpus import usable_cpus
+from llamaloom.host.cpus import usable_cpus
+from llamaloom.runtime.sources import resolve
 
 _TURN_SECONDS = 0.5
 _JOBS = [name for name, entry in JOBS.items() if entry.subject == "llamaloom"]

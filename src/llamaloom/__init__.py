@@ -1,39 +1,27 @@
 """Run language models in-process on llama.cpp."""
 
-from llamaloom.api.adapters import Adapter
-from llamaloom.api.context import AsyncContext, Context
-from llamaloom.api.conversation import AsyncConversation, Conversation
-from llamaloom.api.embedder import AsyncEmbedder, Embedder
-from llamaloom.api.llm import LLM, AsyncLLM
-from llamaloom.api.mapping import Request
+from llamaloom.api.conversation.conversation import AsyncConversation, Conversation
+from llamaloom.api.drivers.streams import AsyncStream, Stream
+from llamaloom.api.encoders.embedder import AsyncEmbedder, Embedder
+from llamaloom.api.encoders.reranker import AsyncReranker, Ranked, Reranker
+from llamaloom.api.llm.llm import LLM, AsyncLLM
+from llamaloom.api.llm.mapping import Request
+from llamaloom.api.llm.scoring import Score
 from llamaloom.api.model import AsyncModel, Model, ModelInfo, SpecialTokens
-from llamaloom.api.predictions import Output, Prediction
-from llamaloom.api.reranker import AsyncReranker, Ranked, Reranker
 from llamaloom.api.results import Result, Usage
-from llamaloom.api.scoring import Score
-from llamaloom.api.sequence import AsyncSequence, Sequence
-from llamaloom.api.streams import AsyncStream, Stream
-from llamaloom.api.token_streams import AsyncTokenStream, Token, TokenStream
+from llamaloom.api.sequence.context import AsyncContext, Context
+from llamaloom.api.sequence.predictions import Output, Prediction
+from llamaloom.api.sequence.sequence import AsyncSequence, Sequence
+from llamaloom.api.sequence.token_streams import AsyncTokenStream, Token, TokenStream
 from llamaloom.chat.overflow import drop_oldest
-from llamaloom.core.checkpoints import Checkpoints
-from llamaloom.core.events import (
-    Event,
-    ReasoningEvent,
-    ShiftEvent,
-    TextEvent,
-    TokenLogprob,
-    ToolCall,
-    ToolCallEvent,
-    ToolResultEvent,
-)
-from llamaloom.core.penalties import Dry
-from llamaloom.core.sampling import Xtc
-from llamaloom.core.scheduler import Demand
-from llamaloom.core.shift import Shift
-from llamaloom.core.stats import DraftStats, Meter, Stats, Timings
-from llamaloom.engine.drafters import Predictor
-from llamaloom.engine.encoding import EncoderStats
-from llamaloom.engine.threads import set_thread_limit
+from llamaloom.encoder.engine import EncoderStats
+from llamaloom.engine.cpu.threads import set_thread_limit
+from llamaloom.engine.kv.checkpoints import Checkpoints
+from llamaloom.engine.kv.shift import Shift
+from llamaloom.engine.sampling.penalties import Dry
+from llamaloom.engine.sampling.sampler import Xtc
+from llamaloom.engine.scheduler import Demand
+from llamaloom.engine.speculation.drafters import Predictor
 from llamaloom.errors import (
     ClosedError,
     ContextOverflowError,
@@ -47,8 +35,21 @@ from llamaloom.errors import (
     RequestTimeoutError,
     StateError,
 )
+from llamaloom.events import (
+    Event,
+    ReasoningEvent,
+    ShiftEvent,
+    TextEvent,
+    TokenLogprob,
+    ToolCall,
+    ToolCallEvent,
+    ToolResultEvent,
+)
 from llamaloom.grammar import Grammar, GrammarState
 from llamaloom.models.progress import Progress
+from llamaloom.pickles import register_former_modules as _register_former_modules
+from llamaloom.runtime.adapters import Adapter
+from llamaloom.stats import DraftStats, Meter, Stats, Timings
 
 __all__ = [
     "LLM",
@@ -116,3 +117,5 @@ __all__ = [
     "drop_oldest",
     "set_thread_limit",
 ]
+
+_register_former_modules()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 
 from llamaloom.chat.reader import read_json
-from llamaloom.core.events import ReasoningEvent, TextEvent, ToolCallEvent
+from llamaloom.events import ReasoningEvent, TextEvent, ToolCallEvent
 from tests.support.engine_source import engine_source
 
 

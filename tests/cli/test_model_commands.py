@@ -9,7 +9,7 @@ import pytest
 
 from llamaloom.cli.main import main
 from llamaloom.cli.progress import progress_bars
-from llamaloom.models.cpus import usable_cpus
+from llamaloom.host.cpus import usable_cpus
 from llamaloom.models.inspection import read_gguf
 from llamaloom.models.memory import estimate
 from llamaloom.models.progress import Progress

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llamaloom.core.scheduler import fair
 from llamaloom.engine.batcher import Batcher
+from llamaloom.engine.cpu.threads import Budget, Claim
 from llamaloom.engine.decoder import Decoder
-from llamaloom.engine.job import Setting
-from llamaloom.engine.memory import Memory
-from llamaloom.engine.speculation import Speculator
-from llamaloom.engine.threads import Budget, Claim
+from llamaloom.engine.jobs.job import Setting
+from llamaloom.engine.kv.memory import Memory
+from llamaloom.engine.scheduler import fair
+from llamaloom.engine.speculation.speculator import Speculator
 
 SIZE, BOS, END, WINDOW = 12, 10, 11, 6
 KINDS = ("attention", "window", "recurrent", "hybrid")

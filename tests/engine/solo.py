@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llamaloom.core.sampling import choose
-from llamaloom.core.shift import ranges_to_drop
-from llamaloom.core.stops import StopMatcher
+from llamaloom.engine.jobs.stops import StopMatcher
+from llamaloom.engine.kv.shift import ranges_to_drop
+from llamaloom.engine.sampling.sampler import choose
 from tests.engine.fake import BOS, END, SIZE, FakeVocabulary, logits_for
 
 

@@ -1,6 +1,6 @@
-from llamaloom.engine.completion import Completion
-from llamaloom.engine.generation import Plan
-from llamaloom.engine.job import Terms
+from llamaloom.engine.jobs.completion import Completion
+from llamaloom.engine.jobs.generation import Plan
+from llamaloom.engine.jobs.job import Terms
 from llamaloom.errors import InsufficientMemoryError
 from tests.engine.fake import FakeBackend, drain, make_batcher
 from tests.engine.solo import solo

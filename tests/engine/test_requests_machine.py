@@ -5,19 +5,19 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from llamaloom.core.events import TextEvent
-from llamaloom.core.sampling import Sampling, log_normaliser
-from llamaloom.core.scheduler import fair, fifo
-from llamaloom.core.shift import Shift
-from llamaloom.engine import completion
-from llamaloom.engine.completion import Completion
-from llamaloom.engine.draft_model import DraftModel
-from llamaloom.engine.drafters import UserDrafter
-from llamaloom.engine.evaluation import Evaluation
-from llamaloom.engine.generation import Plan
-from llamaloom.engine.job import Terms
-from llamaloom.engine.tape import Key
+from llamaloom.engine.jobs import completion
+from llamaloom.engine.jobs.completion import Completion
+from llamaloom.engine.jobs.evaluation import Evaluation
+from llamaloom.engine.jobs.generation import Plan
+from llamaloom.engine.jobs.job import Terms
+from llamaloom.engine.kv.shift import Shift
+from llamaloom.engine.kv.tape import Key
+from llamaloom.engine.sampling.sampler import Sampling, log_normaliser
+from llamaloom.engine.scheduler import fair, fifo
+from llamaloom.engine.speculation.draft_model import DraftModel
+from llamaloom.engine.speculation.drafters import UserDrafter
 from llamaloom.errors import ClosedError
+from llamaloom.events import TextEvent
 from tests.engine.fake import BOS, KINDS, SIZE, FakeBackend, drain, logits_for, make_batcher
 from tests.engine.solo import Oracle, Pattern, solo
 
@@ -46,7 +46,7 @@ drafters = st.sampled_from([None, "auto", "auto", Oracle(4), Oracle(5, 2), Oracl
 @pytest.fixture(autouse=True)
 def small_sizes(monkeypatch):
     monkeypatch.setattr(completion, "WINDOW", 4)
-    for module in ("core.tiling", "engine.decoder"):
+    for module in ("engine.cpu.tiling", "engine.decoder"):
         monkeypatch.setattr(f"llamaloom.{module}.TILE", 6)
 
 

@@ -5,8 +5,8 @@ from functools import cache
 
 import pytest
 
-from llamaloom.core.vocabulary import Vocabulary
 from llamaloom.native.model import NativeModel
+from llamaloom.vocabulary import Vocabulary
 from tests.support.engine_source import engine_source
 
 

@@ -10,12 +10,12 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-from llamaloom.api.sources import resolve
 from llamaloom.models.inspection import read_gguf
 from llamaloom.models.memory import estimate
 from llamaloom.native.context import ContextParams, NativeContext
 from llamaloom.native.library import library
 from llamaloom.native.model import NativeModel
+from llamaloom.runtime.sources import resolve
 
 DEFAULTS = {"pool_size": 1024, "sequences": 1, "batch_size": 512, "outputs": 16}
 

@@ -5,10 +5,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from llamaloom.api.sources import resolve
 from llamaloom.models.inspection import read_gguf
 from llamaloom.native.encoder import EncoderParams, NativeEncoder, Piece
 from llamaloom.native.model import NativeModel
+from llamaloom.runtime.sources import resolve
 from tests.models.checkpoints import VOCAB_SIZE, add_pooling, make_tokenizer
 from tests.models.logprobs import log_probabilities
 

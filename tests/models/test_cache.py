@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from llamaloom.api.sources import resolve
 from llamaloom.errors import InputError, ModelError
 from llamaloom.models.cache import cached_models, remove
 from llamaloom.models.inspection import read_gguf
+from llamaloom.runtime.sources import resolve
 from tests.models.checkpoints import edit_json
 
 # It says what stage it is in, and holds still in its first import until it gets a line.

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub import constants
 
-from llamaloom.api.sources import resolve
 from llamaloom.errors import ModelError
 from llamaloom.models.cache import cached_models
 from llamaloom.models.inspection import read_gguf
+from llamaloom.runtime.sources import resolve
 from tests.models.checkpoints import edit_json
 from tests.models.gguf_files import rewrite
 from tests.models.hub_server import Hub

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from llamaloom.api.sources import resolve
 from llamaloom.errors import ModelError
 from llamaloom.models.inspection import read_gguf
 from llamaloom.native.model import NativeModel
+from llamaloom.runtime.sources import resolve
 from tests.models.checkpoints import (
     TEXTS,
     add_pooling,

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from llamaloom.api.sources import resolve
 from llamaloom.errors import InputError
 from llamaloom.models.fitting import fit_context_size, fit_gpu_layers
 from llamaloom.models.inspection import read_gguf
 from llamaloom.models.layers import memory_kind, read_layers
 from llamaloom.models.memory import dominant_type, estimate
+from llamaloom.runtime.sources import resolve
 from tests.models.checkpoints import write_llama
 from tests.models.sized_models import write_sized_model
 from tests.support.tiny_models import KINDS, write_model

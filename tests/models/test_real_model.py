@@ -7,8 +7,8 @@ import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from llamaloom.api.sources import resolve
 from llamaloom.native.model import NativeModel
+from llamaloom.runtime.sources import resolve
 from tests.models.checkpoints import TEXTS
 from tests.models.logprobs import log_probabilities
 from tests.support.reference import reference_values

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llamaloom.api.sources import resolve
 from llamaloom.errors import InputError, ModelError
 from llamaloom.models.inspection import read_gguf
 from llamaloom.models.sources import HubSource, choose_gguf, parse_source, type_in_name
+from llamaloom.runtime.sources import resolve
 from tests.models.gguf_files import rewrite
 from tests.support.tiny_models import write_model
 

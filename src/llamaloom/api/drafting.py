@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
+from llamaloom import checks
 from llamaloom.api import sizing
-from llamaloom.core import checks
-from llamaloom.engine.draft_model import DraftModel
+from llamaloom.engine.speculation.draft_model import DraftModel
 from llamaloom.errors import ModelError
 from llamaloom.native.vocabulary import NativeVocabulary
 

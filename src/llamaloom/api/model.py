@@ -12,24 +12,24 @@ from typing import Any, Literal, TypeAlias
 
 from typing_extensions import TypedDict, Unpack
 
-from llamaloom.api.adapters import Adapter, AdapterStore
-from llamaloom.api.context import AsyncContext, Context
-from llamaloom.api.flow import Blocking, Flow, awaitable
+from llamaloom import checks
+from llamaloom.api.drivers.flow import Blocking, Flow, awaitable
+from llamaloom.api.drivers.resource import AsyncResource, OnClose, Resource
 from llamaloom.api.options import check_keywords
-from llamaloom.api.resource import AsyncResource, OnClose, Resource
+from llamaloom.api.sequence.context import AsyncContext, Context
 from llamaloom.api.sizing import ContextOptions, gpu_layers_for
-from llamaloom.api.sources import resolve
-from llamaloom.core import checks
-from llamaloom.core.vocabulary import Vocabulary
 from llamaloom.errors import InputError
+from llamaloom.host.reservations import reserve
 from llamaloom.models.inspection import GGUFInfo, read_gguf
 from llamaloom.models.layers import memory_kind
 from llamaloom.models.memory import estimate
 from llamaloom.models.preflight import check_loadable
 from llamaloom.models.progress import OnProgress, Progress
-from llamaloom.models.reservations import reserve
 from llamaloom.native.devices import free_vram
 from llamaloom.native.model import SPLIT_MODES, NativeModel
+from llamaloom.runtime.adapters import Adapter, AdapterStore
+from llamaloom.runtime.sources import resolve
+from llamaloom.vocabulary import Vocabulary
 
 Source: TypeAlias = "str | os.PathLike[str]"
 

@@ -11,16 +11,16 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from typing_extensions import TypedDict
 
-from llamaloom.api.adapters import Lora
-from llamaloom.core import checks
-from llamaloom.core.penalties import Dry
-from llamaloom.core.sampling import LogitsProcessor, Sampling, Xtc
-from llamaloom.core.shift import Shift
-from llamaloom.engine.drafters import Predictor
-from llamaloom.engine.generation import Plan
+from llamaloom import checks
+from llamaloom.engine.jobs.generation import Plan
+from llamaloom.engine.kv.shift import Shift
+from llamaloom.engine.sampling.penalties import Dry
+from llamaloom.engine.sampling.sampler import LogitsProcessor, Sampling, Xtc
+from llamaloom.engine.speculation.drafters import Predictor
 from llamaloom.errors import InputError
 from llamaloom.grammar import Grammar, GrammarState
 from llamaloom.native.vocabulary import NativeVocabulary
+from llamaloom.runtime.adapters import Lora
 
 _T = TypeVar("_T")
 Overflow: TypeAlias = Literal["raise", "shift"] | Shift

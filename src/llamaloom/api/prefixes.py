@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
-from llamaloom.api.flow import Blocking, Flow
+from llamaloom.api.drivers.flow import Blocking, Flow
 from llamaloom.api.runtime import Runtime
-from llamaloom.engine import statefile
-from llamaloom.engine.tape import Key, Tape
+from llamaloom.engine.kv import statefile
+from llamaloom.engine.kv.tape import Key, Tape
 
 
 def export_prefix(

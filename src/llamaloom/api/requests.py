@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llamaloom.api.flow import STARTED, Blocking, Emit, StreamFlow
+from llamaloom.api.drivers.flow import STARTED, Blocking, Emit, StreamFlow
 from llamaloom.api.options import flag, read_plan, read_speculate
 from llamaloom.api.results import Result, read_grammar, result_of
 from llamaloom.api.runtime import Runtime
 from llamaloom.chat.format import ChatFormat
 from llamaloom.chat.parser import ReplyParser
-from llamaloom.core.constraint import Constraint
-from llamaloom.core.events import Event, TextEvent, TokenLogprob
-from llamaloom.engine.completion import WINDOW, Completion
-from llamaloom.engine.job import overflow_error
+from llamaloom.engine.jobs.completion import WINDOW, Completion
+from llamaloom.engine.jobs.job import overflow_error
+from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.errors import InputError, ModelError
+from llamaloom.events import Event, TextEvent, TokenLogprob
 from llamaloom.grammar import Grammar
 
 _CHAT_KEYWORDS = (

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from llamaloom.core.events import TokenLogprob, ToolCall
-from llamaloom.core.stats import DraftStats
-from llamaloom.engine.generation import Outcome, Plan
+from llamaloom.engine.jobs.generation import Outcome, Plan
 from llamaloom.errors import ContextOverflowError, GrammarError, IncompleteError
+from llamaloom.events import TokenLogprob, ToolCall
 from llamaloom.grammar import Grammar
 from llamaloom.grammar.request import from_keywords, is_whole
+from llamaloom.stats import DraftStats
 
 if TYPE_CHECKING:
     from llamaloom.api.runtime import Runtime

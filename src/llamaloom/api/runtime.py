@@ -9,27 +9,27 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from llamaloom import checks
 from llamaloom.api import sizing
 from llamaloom.api.drafting import open_draft
 from llamaloom.api.options import Speculate, read_speculate
-from llamaloom.core import checks
-from llamaloom.core.scheduler import Policy, fair, fifo
-from llamaloom.core.shift import shift_policy
-from llamaloom.core.stats import Stats
 from llamaloom.engine.batcher import Batcher
+from llamaloom.engine.cpu.threads import Claim
 from llamaloom.engine.decoder import Decoder
 from llamaloom.engine.dispatch import checked_dispatch
-from llamaloom.engine.drafters import UserDrafter
 from llamaloom.engine.engine import Engine
-from llamaloom.engine.generation import Generation
-from llamaloom.engine.job import Job, Setting, Terms
-from llamaloom.engine.memory import Memory
-from llamaloom.engine.speculation import Speculator
-from llamaloom.engine.statefile import Identity
-from llamaloom.engine.tape import Key
-from llamaloom.engine.threads import Claim
+from llamaloom.engine.jobs.generation import Generation
+from llamaloom.engine.jobs.job import Job, Setting, Terms
+from llamaloom.engine.kv.memory import Memory
+from llamaloom.engine.kv.shift import shift_policy
+from llamaloom.engine.kv.statefile import Identity
+from llamaloom.engine.kv.tape import Key
+from llamaloom.engine.scheduler import Policy, fair, fifo
+from llamaloom.engine.speculation.drafters import UserDrafter
+from llamaloom.engine.speculation.speculator import Speculator
 from llamaloom.errors import InputError
 from llamaloom.models.inspection import fingerprint
+from llamaloom.stats import Stats
 
 if TYPE_CHECKING:
     from llamaloom.api.model import Model

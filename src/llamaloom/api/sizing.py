@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from typing_extensions import TypedDict
 
-from llamaloom.api.adapters import Lora
+from llamaloom import checks
+from llamaloom.api.drivers.resource import OnClose
 from llamaloom.api.options import flag
-from llamaloom.api.resource import OnClose
-from llamaloom.core import checks
-from llamaloom.core.scheduler import Policy
 from llamaloom.engine.dispatch import Dispatch
+from llamaloom.engine.scheduler import Policy
 from llamaloom.errors import InputError, InsufficientMemoryError, ModelError
+from llamaloom.host.reservations import available_ram, available_vram, reserve
 from llamaloom.models.fitting import fit_context_size, fit_gpu_layers
 from llamaloom.models.inspection import GGUFInfo
 from llamaloom.models.layers import setting
 from llamaloom.models.memory import CACHE_TYPES, MemoryEstimate, dominant_type, estimate
-from llamaloom.models.reservations import available_ram, available_vram, reserve
 from llamaloom.native.context import MAX_SLOTS, ContextParams, NativeContext
 from llamaloom.native.devices import free_vram, gpus, uses_vulkan
+from llamaloom.runtime.adapters import Lora
 
 if TYPE_CHECKING:
     from llamaloom.api.model import Model

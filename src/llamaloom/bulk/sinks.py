@@ -12,7 +12,7 @@ import numpy as np
 
 from llamaloom.bulk.journal import encode_record
 from llamaloom.bulk.rows import Row
-from llamaloom.models.files import written_atomically
+from llamaloom.host.files import written_atomically
 
 _NPY_HEADER = 128
 

@@ -13,7 +13,7 @@ from llamaloom.chat.call_grammar import call_grammar
 from llamaloom.chat.pieces import Pieces
 from llamaloom.chat.reply import ReplyShape
 from llamaloom.chat.stages import Enforced, Fixed, Free, Mask, Next, Stage, follow, step
-from llamaloom.core.constraint import Constraint
+from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.errors import GrammarError
 from llamaloom.grammar import Grammar, GrammarState
 

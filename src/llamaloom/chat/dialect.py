@@ -15,8 +15,8 @@ from llamaloom.chat.reasoning import HARMONY, STYLES, ReasoningStyle
 from llamaloom.chat.reply import ReplyShape
 from llamaloom.chat.template import Template
 from llamaloom.chat.tools import Tool
-from llamaloom.core.vocabulary import Vocabulary
 from llamaloom.errors import InputError
+from llamaloom.vocabulary import Vocabulary
 
 _USER = {"role": "user", "content": "sample question"}
 _ANSWER = {"role": "assistant", "content": "sample answer", "reasoning_content": "sample thought"}

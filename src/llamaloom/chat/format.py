@@ -18,10 +18,10 @@ from llamaloom.chat.reasoning import ReasoningStyle
 from llamaloom.chat.reply import Choice, ReplyShape, Start
 from llamaloom.chat.template import CHATML
 from llamaloom.chat.tools import Tool, ToolLike, as_tools
-from llamaloom.core.constraint import Constraint
-from llamaloom.core.vocabulary import Vocabulary
+from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.errors import InputError
 from llamaloom.grammar import Grammar
+from llamaloom.vocabulary import Vocabulary
 
 _CUT = "TheReplyGoesOnFromHere"
 

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from llamaloom.core.vocabulary import Vocabulary
+from llamaloom.vocabulary import Vocabulary
 
 _BRACKETED = re.compile(r"<\S+>|\[\S+\]")
 _PUNCTUATION = re.compile(r"[^\w\s▁]")

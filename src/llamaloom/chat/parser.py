@@ -12,7 +12,7 @@ from llamaloom.chat.families import ID, CallSyntax
 from llamaloom.chat.reader import CutOffError, MismatchError, Reader, Reading, read_json
 from llamaloom.chat.reply import ReplyShape
 from llamaloom.chat.tools import NAME_CHARACTERS
-from llamaloom.core.events import Event, ReasoningEvent, TextEvent, ToolCall, ToolCallEvent
+from llamaloom.events import Event, ReasoningEvent, TextEvent, ToolCall, ToolCallEvent
 
 _ALPHANUMERIC = re.compile(r"[A-Za-z0-9]*")
 _SPACE = " \t\r\n"

@@ -6,8 +6,8 @@ from bisect import bisect_left
 from functools import cached_property
 from itertools import takewhile
 
-from llamaloom.core.vocabulary import Vocabulary
 from llamaloom.errors import GrammarError
+from llamaloom.vocabulary import Vocabulary
 
 
 class Pieces:

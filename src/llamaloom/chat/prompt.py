@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from llamaloom.chat.markers import Markers
-from llamaloom.core.vocabulary import Vocabulary
 from llamaloom.errors import InputError
+from llamaloom.vocabulary import Vocabulary
 
 # Rare ideographs: `repr`, `upper` and `trim` all leave them as they are.
 _STAND_INS = range(0x20000, 0x2A6D0)

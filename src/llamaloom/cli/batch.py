@@ -11,7 +11,6 @@ from typing import Any
 import click
 
 import llamaloom as ll
-from llamaloom.api.sources import resolve
 from llamaloom.bulk.job import Record, Task
 from llamaloom.bulk.jsontext import read_schema
 from llamaloom.bulk.rows import Row
@@ -20,6 +19,7 @@ from llamaloom.cli import rowjobs
 from llamaloom.cli.progress import progress_bars
 from llamaloom.errors import InputError
 from llamaloom.models.inspection import fingerprint, read_gguf
+from llamaloom.runtime.sources import resolve
 
 _Work = Callable[[Iterator[Row]], Iterator[Record]]
 

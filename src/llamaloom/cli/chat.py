@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from llamaloom.api.llm import LLM
+from llamaloom.api.llm.llm import LLM
 from llamaloom.cli import options as shared
 from llamaloom.cli.chat_display import Display
 from llamaloom.cli.chat_input import piped_lines, typed_lines

@@ -13,7 +13,7 @@ from rich.console import Console
 from llamaloom.api.results import Result
 from llamaloom.cli.chat_markdown import StreamedText
 from llamaloom.cli.escapes import printable
-from llamaloom.core.events import ReasoningEvent, ShiftEvent, TextEvent
+from llamaloom.events import ReasoningEvent, ShiftEvent, TextEvent
 
 
 class Display:

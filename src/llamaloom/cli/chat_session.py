@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from llamaloom.api.llm import LLM
+from llamaloom.api.drivers.streams import Stream
+from llamaloom.api.llm.llm import LLM
 from llamaloom.api.results import Result
-from llamaloom.api.streams import Stream
 from llamaloom.cli.chat_display import Display
 from llamaloom.errors import InputError, StateError
 

@@ -10,11 +10,11 @@ import click
 
 from llamaloom.cli.columns import echo_columns
 from llamaloom.errors import Error
+from llamaloom.host.cpus import usable_cpus
+from llamaloom.host.files import cache_root
+from llamaloom.host.reservations import available_ram
+from llamaloom.host.sizes import format_bytes
 from llamaloom.models.cache import cached_models
-from llamaloom.models.cpus import usable_cpus
-from llamaloom.models.files import cache_root
-from llamaloom.models.reservations import available_ram
-from llamaloom.models.sizes import format_bytes
 from llamaloom.native import devices
 
 _BINDINGS = "llama-cpp-python"

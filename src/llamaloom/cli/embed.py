@@ -9,12 +9,12 @@ from typing import Any
 import click
 
 import llamaloom as ll
-from llamaloom.api.sources import resolve
 from llamaloom.bulk.encoding import encode_rows
 from llamaloom.bulk.sinks import Matrix, whole_file
 from llamaloom.cli import rowjobs
 from llamaloom.cli.progress import progress_bars
 from llamaloom.models.inspection import fingerprint, read_gguf
+from llamaloom.runtime.sources import resolve
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _PER_CALL = ("role", "normalize", "dimensions", "truncate")

@@ -11,16 +11,16 @@ from typing import Any
 
 import click
 
-from llamaloom.api.sources import resolve
 from llamaloom.cli.columns import echo_columns, printable
 from llamaloom.cli.options import model_option
 from llamaloom.cli.progress import progress_bars
 from llamaloom.errors import ModelError
+from llamaloom.host.reservations import available_ram
+from llamaloom.host.sizes import format_bytes
 from llamaloom.models.inspection import GGUFInfo, read_gguf
 from llamaloom.models.layers import memory_kind, setting
 from llamaloom.models.memory import CACHE_TYPES, MemoryEstimate, estimate
-from llamaloom.models.reservations import available_ram
-from llamaloom.models.sizes import format_bytes
+from llamaloom.runtime.sources import resolve
 
 _TEMPLATE = "tokenizer.chat_template"
 _CACHE_TYPE = click.Choice(CACHE_TYPES)

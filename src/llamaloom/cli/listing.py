@@ -7,9 +7,9 @@ import json
 import click
 
 from llamaloom.cli.columns import echo_columns
+from llamaloom.host.files import cache_root
+from llamaloom.host.sizes import format_bytes
 from llamaloom.models.cache import cached_models
-from llamaloom.models.files import cache_root
-from llamaloom.models.sizes import format_bytes
 
 
 @click.command()

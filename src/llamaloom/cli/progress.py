@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from llamaloom.host.sizes import format_bytes
 from llamaloom.models.progress import OnProgress, Progress
-from llamaloom.models.sizes import format_bytes
 
 if TYPE_CHECKING:
     import rich.progress

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import click
 
-from llamaloom.api.sources import resolve
 from llamaloom.cli.options import model_option
 from llamaloom.cli.progress import progress_bars
 from llamaloom.models.inspection import read_gguf
+from llamaloom.runtime.sources import resolve
 
 
 @click.command()

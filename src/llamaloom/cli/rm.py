@@ -5,8 +5,8 @@ from __future__ import annotations
 import click
 
 from llamaloom.cli.progress import progress_bars
+from llamaloom.host.sizes import format_bytes
 from llamaloom.models.cache import remove
-from llamaloom.models.sizes import format_bytes
 
 
 @click.command()

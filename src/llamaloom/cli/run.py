@@ -8,13 +8,13 @@ from typing import Any
 
 import click
 
-from llamaloom.api.llm import LLM
+from llamaloom.api.llm.llm import LLM
 from llamaloom.api.results import Result
 from llamaloom.cli import options as shared
 from llamaloom.cli.escapes import printable
 from llamaloom.cli.progress import progress_bars
-from llamaloom.core.events import TextEvent
 from llamaloom.errors import InputError
+from llamaloom.events import TextEvent
 
 
 @click.command()

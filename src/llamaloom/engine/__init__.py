@@ -1,1 +1,1 @@
-"""The step loop, its commands and mailboxes, and state files."""
+"""The engine: one thread that admits jobs and steps through their shared batches."""

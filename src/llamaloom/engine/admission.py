@@ -7,11 +7,11 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from llamaloom.core.checkpoints import Checkpoints
-from llamaloom.core.trie import common_length
-from llamaloom.engine.cache import Hit, PrefixCache
-from llamaloom.engine.job import Job, Setting
-from llamaloom.engine.tape import Tape
+from llamaloom.engine.jobs.job import Job, Setting
+from llamaloom.engine.kv.cache import Hit, PrefixCache
+from llamaloom.engine.kv.checkpoints import Checkpoints
+from llamaloom.engine.kv.tape import Tape
+from llamaloom.engine.kv.trie import common_length
 
 # Cells kept free for each running job, so that a newcomer is not paused again at once.
 _MARGIN = 16

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from llamaloom.core.penalties import Logits
 from llamaloom.native.batch import Span
+from llamaloom.vocabulary import Logits
 
 Adapters = tuple[tuple[Any, float], ...]
 
@@ -22,7 +22,7 @@ class Backend(Protocol):
     window: int
     recurrent: bool
     has_cells: bool
-    # What one more call of `decode` costs, in the units of `core.tiling`; None where that is moot.
+    # What one more call of `decode` costs, in the units of `cpu.tiling`; None where that is moot.
     pass_cost: float | None
 
     def decode(self, spans: Sequence[Span]) -> Logits | None:

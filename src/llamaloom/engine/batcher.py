@@ -9,18 +9,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from llamaloom.core.checkpoints import Checkpoints
-from llamaloom.core.penalties import Logits
-from llamaloom.core.scheduler import Demand, Policy, checked_plan, fair
 from llamaloom.engine.admission import Admission
 from llamaloom.engine.backend import Adapters
-from llamaloom.engine.cache import PrefixCache
 from llamaloom.engine.decoder import Decoder, passes_for
-from llamaloom.engine.generation import Generation
-from llamaloom.engine.job import Job, Setting
-from llamaloom.engine.speculation import Speculator
+from llamaloom.engine.jobs.generation import Generation
+from llamaloom.engine.jobs.job import Job, Setting
+from llamaloom.engine.kv.cache import PrefixCache
+from llamaloom.engine.kv.checkpoints import Checkpoints
+from llamaloom.engine.scheduler import Demand, Policy, checked_plan, fair
+from llamaloom.engine.speculation.speculator import Speculator
 from llamaloom.errors import InsufficientMemoryError, RequestTimeoutError
 from llamaloom.native.batch import Span
+from llamaloom.vocabulary import Logits
 
 _LEAST_CHECKPOINT_BYTES = 256 << 20
 

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from llamaloom.core.penalties import Logits
-from llamaloom.core.stats import Stats
-from llamaloom.core.tiling import TILE, Run, passes
-from llamaloom.core.tuner import ThreadTuner
 from llamaloom.engine.backend import Backend
-from llamaloom.engine.memory import Memory
-from llamaloom.engine.threads import Claim
+from llamaloom.engine.cpu.threads import Claim
+from llamaloom.engine.cpu.tiling import TILE, Run, passes
+from llamaloom.engine.cpu.tuner import ThreadTuner
+from llamaloom.engine.kv.memory import Memory
 from llamaloom.native.batch import Span
+from llamaloom.stats import Stats
+from llamaloom.vocabulary import Logits
 
 # A thread that shares its core is put aside about 250 times a second; an idle machine
 # was seen to reach 100.

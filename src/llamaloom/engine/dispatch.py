@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from llamaloom.core import checks
-from llamaloom.core.scheduler import Demand
+from llamaloom import checks
 from llamaloom.engine.batcher import demands
-from llamaloom.engine.job import Job
-from llamaloom.engine.steering import Steering
+from llamaloom.engine.jobs.job import Job
+from llamaloom.engine.jobs.steering import Steering
+from llamaloom.engine.scheduler import Demand
 
 Dispatch = Literal["immediate", "manual"] | float | Callable[[Sequence[Demand]], bool]
 

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 from llamaloom.engine import shutdown
 from llamaloom.engine.batcher import Batcher
+from llamaloom.engine.cpu.threads import await_work, become_engine_thread, on_engine_thread
 from llamaloom.engine.dispatch import Dispatch, Gate
-from llamaloom.engine.job import Job
-from llamaloom.engine.threads import await_work, become_engine_thread, on_engine_thread
+from llamaloom.engine.jobs.job import Job
 from llamaloom.errors import ClosedError, OverloadedError
 
 _T = TypeVar("_T")

@@ -18,7 +18,7 @@ from llamaloom.grammar.tokenizer import Tokenizer
 from llamaloom.grammar.worker import compile_once
 
 if TYPE_CHECKING:
-    from llamaloom.core.vocabulary import Vocabulary
+    from llamaloom.vocabulary import Vocabulary
 
 CACHED_PROGRAMS = 64
 _TOKENS_PER_REFUEL = 128

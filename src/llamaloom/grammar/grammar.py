@@ -16,7 +16,7 @@ from llamaloom.grammar.schema import DEFAULT_LAYOUT, LAYOUTS, Layout, embed, ser
 from llamaloom.grammar.state import GrammarState
 
 if TYPE_CHECKING:
-    from llamaloom.core.vocabulary import Vocabulary
+    from llamaloom.vocabulary import Vocabulary
 
 
 class _Model(Protocol):

@@ -11,7 +11,7 @@ from llamaloom.grammar.grammar import Grammar
 from llamaloom.grammar.state import GrammarState
 
 if TYPE_CHECKING:
-    from llamaloom.core.vocabulary import Vocabulary
+    from llamaloom.vocabulary import Vocabulary
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 

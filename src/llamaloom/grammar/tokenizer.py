@@ -12,7 +12,7 @@ import llguidance
 from llamaloom.errors import Error
 
 if TYPE_CHECKING:
-    from llamaloom.core.vocabulary import Vocabulary
+    from llamaloom.vocabulary import Vocabulary
 
 _LOOKAHEAD = 64
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from llamaloom.errors import ModelError
-from llamaloom.models.files import cache_root, written_atomically
+from llamaloom.host.files import cache_root, written_atomically
 from llamaloom.models.progress import OnProgress, Progress
 from llamaloom.models.shards import shard_names
 from llamaloom.models.sources import choose_gguf, parse_hub, source_text, split_type, type_in_name

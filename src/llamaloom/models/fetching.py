@@ -11,8 +11,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from llamaloom.errors import ModelError
+from llamaloom.host.files import cache_root, stamp
 from llamaloom.models.cache import Entry
-from llamaloom.models.files import cache_root, stamp
 from llamaloom.models.header import read_header
 from llamaloom.models.importer.checkpoint import Checkpoint, describing_files
 from llamaloom.models.importer.types import Quantize, check_import_type

@@ -20,7 +20,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from llamaloom.errors import ModelError
-from llamaloom.models.files import require_space
+from llamaloom.host.files import require_space
 from llamaloom.models.progress import OnProgress, Progress
 from llamaloom.models.sources import is_plain_path
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llamaloom.errors import ModelError
-from llamaloom.models.files import cache_root, stamp, written_atomically
+from llamaloom.host.files import cache_root, stamp, written_atomically
 from llamaloom.models.header import TOKENS, Header, TensorInfo, read_header
 from llamaloom.models.shards import shard_names
 from llamaloom.models.tensor_types import BY_NAME

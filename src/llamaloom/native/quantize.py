@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from llamaloom.errors import ModelError
-from llamaloom.models.cpus import usable_cpus
+from llamaloom.host.cpus import usable_cpus
 from llamaloom.native.library import library
 
 # The engine's default lets one tensor's rows take 8 GiB.

@@ -37,7 +37,7 @@ def checked_tokens(tokens: Iterable[Any], size: int) -> list[int]:
 
 
 class NativeVocabulary:
-    """Implements `core.vocabulary.Vocabulary`. Safe to call from any thread."""
+    """Implements `llamaloom.vocabulary.Vocabulary`. Safe to call from any thread."""
 
     def __init__(self, model: Handle) -> None:
         self._api = api = library()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from llamaloom.core import checks
+from llamaloom import checks
 
 MAX_NESTING = 128
 MAX_LOGPROBS = 20

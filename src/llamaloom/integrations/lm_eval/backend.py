@@ -16,8 +16,8 @@ from lm_eval.utils import get_rolling_token_windows, hash_string, make_disjoint_
 from tqdm import tqdm
 from typing_extensions import Self, Unpack
 
-from llamaloom.api.llm import LLM, LLMOptions
-from llamaloom.api.mapping import Request
+from llamaloom.api.llm.llm import LLM, LLMOptions
+from llamaloom.api.llm.mapping import Request
 from llamaloom.api.model import Source
 from llamaloom.errors import ContextOverflowError, InputError, ModelError
 from llamaloom.integrations.lm_eval.generation import generation_keywords

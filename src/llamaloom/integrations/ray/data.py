@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from typing_extensions import Unpack
 
-from llamaloom.api.embedder import Embedder, EmbedderOptions, Role
-from llamaloom.api.llm import LLM, LLMOptions
+from llamaloom.api.encoders.embedder import Embedder, EmbedderOptions, Role
+from llamaloom.api.llm.llm import LLM, LLMOptions
 from llamaloom.api.model import Source
 from llamaloom.api.options import MapOptions, check_keywords
 from llamaloom.bulk.encoding import encode_rows

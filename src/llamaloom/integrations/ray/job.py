@@ -20,8 +20,7 @@ from typing import Any
 import ray
 import ray.data
 
-from llamaloom.api.llm import LLM
-from llamaloom.api.sources import resolve
+from llamaloom.api.llm.llm import LLM
 from llamaloom.bulk.job import Record, Task
 from llamaloom.bulk.rows import Row
 from llamaloom.errors import Error, ModelError
@@ -33,6 +32,7 @@ from llamaloom.integrations.ray.resources import (
     with_threads,
 )
 from llamaloom.models.inspection import fingerprint, read_gguf
+from llamaloom.runtime.sources import resolve
 
 # Rows in a chunk, for each sequence. Two chunks run at once, so a batch stays full as one ends.
 _CHUNK = 2

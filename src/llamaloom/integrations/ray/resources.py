@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llamaloom.errors import InputError
-from llamaloom.models.cpus import usable_cpus
+from llamaloom.host.cpus import usable_cpus
 from llamaloom.models.sources import source_text, split_type
 from llamaloom.native.devices import gpus
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from llamaloom.api.llm import MAX_SEQUENCES, LLMOptions
+from llamaloom import checks
+from llamaloom.api.llm.llm import MAX_SEQUENCES, LLMOptions
 from llamaloom.api.options import check_keywords
-from llamaloom.core import checks
 from llamaloom.errors import InputError
 from llamaloom.integrations.ray.resources import portable
 from llamaloom.server import Limits

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamaloom.errors import ModelError
-from llamaloom.models.files import require_space, written_atomically
+from llamaloom.host.files import require_space, written_atomically
 from llamaloom.models.importer.blueprint import Slot
 from llamaloom.models.importer.plan import Plan
 from llamaloom.models.importer.types import ENGINE_TYPES, Quantize

@@ -1,0 +1,158 @@
+"""One turn of a conversation: replies and rounds of tool calls, up to the answer."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from llamaloom.api.conversation.tools import Approve, ToolRound, call_user
+from llamaloom.api.drivers.flow import STARTED, Blocking, Emit, Flow, StreamFlow
+from llamaloom.api.requests import Prepared, Requests
+from llamaloom.api.results import Result
+from llamaloom.chat.history import Message
+from llamaloom.chat.overflow import Strategy, is_instruction
+from llamaloom.chat.tools import as_tools
+from llamaloom.errors import ContextOverflowError, InputError
+from llamaloom.events import Event, ShiftEvent, ToolCall, ToolResultEvent
+
+TurnEvent = Event | ToolResultEvent
+
+_PROMPT_KEYWORDS = ("system", "tools", "template_options", "continue_final")
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How a conversation runs its turns."""
+
+    max_rounds: int
+    run_tools: bool
+    approve: Approve | None
+    trim: Strategy | None
+
+
+class Turn:
+    """Works on its own `messages`. Once `kept` is set, they belong in the conversation."""
+
+    def __init__(
+        self, requests: Requests, rules: Rules, messages: list[Message], options: Mapping[str, Any]
+    ) -> None:
+        self.messages = messages
+        self.dropped: list[Message] = []
+        self.kept = False
+        self._requests = requests
+        self._rules = rules
+        self._options = dict(options)
+        self._dropped_tokens = 0
+
+    def run(self, *, streaming: bool) -> StreamFlow[TurnEvent, Result]:
+        """Reply, and go on replying for as long as there are calls to run."""
+        rules, options = self._rules, self._options
+        tools = as_tools(options.get("tools"))
+        options["tools"] = list(tools.values())
+        rounds = 0
+        while True:
+            result = yield from self._reply(streaming)
+            calls = result.tool_calls
+            if not (calls and rules.run_tools and all(tools[c.name].function for c in calls)):
+                shifted = result.usage.shifted_tokens + self._dropped_tokens
+                return replace(result, usage=replace(result.usage, shifted_tokens=shifted))
+            tool_round = ToolRound(calls, tools)
+            try:
+                yield from tool_round.run(rules.approve)
+            finally:
+                self.messages += tool_round.messages()
+            if streaming:
+                yield from map(Emit, tool_round.results)
+            rounds += 1
+            options["tool_choice"] = "auto" if rounds < rules.max_rounds else "none"
+
+    def _reply(self, streaming: bool) -> StreamFlow[TurnEvent, Result]:
+        prepared, shift = yield from self._fitted()
+        if shift and streaming:
+            yield STARTED
+            yield Emit(shift)
+        flow: StreamFlow[Any, Result] = self._requests.run(lambda: prepared, streaming=streaming)
+        try:
+            result = yield from flow
+        except Exception:
+            raise
+        except BaseException:
+            # The reader has stopped the stream, and what it saw is part of the conversation.
+            if (parser := prepared.parser) and (parser.text or parser.reasoning):
+                self._record(parser.text, parser.reasoning, ())
+            raise
+        self._record(result.text, result.reasoning, result.tool_calls)
+        return result
+
+    def _fitted(self) -> Flow[tuple[Prepared, ShiftEvent | None]]:
+        """Prepare the reply, first making room for it if need be."""
+        requests, options, trim = self._requests, self._options, self._rules.trim
+
+        def prepare() -> Prepared:
+            return requests.chat(self.messages, options)
+
+        def count(messages: list[Message]) -> int:
+            return len(prompt_tokens(requests, messages, options))
+
+        try:
+            prepared = yield Blocking(prepare)
+            if trim is None or prepared.job.input_length <= self._limit(0):
+                return prepared, None
+        except ContextOverflowError:
+            if trim is None:
+                raise
+        before = yield Blocking(partial(count, self.messages))
+        limit = self._limit((yield Blocking(self._fixed_tokens)))
+        kept = list(self.messages)
+        if before > limit:
+            kept = yield from call_user(trim, kept, count, limit)
+        if not isinstance(kept, list):
+            raise InputError(f"trim must return a list of messages, not {type(kept).__name__}.")
+        prepared = yield Blocking(partial(requests.chat, kept, options))
+        staying = set(map(id, kept))
+        dropped = [message for message in self.messages if id(message) not in staying]
+        tokens = before - prepared.job.input_length
+        self.messages = kept
+        self.dropped += dropped
+        self._dropped_tokens += tokens
+        return prepared, ShiftEvent(tokens, len(dropped)) if tokens or dropped else None
+
+    def _limit(self, fixed_tokens: int) -> int:
+        """The longest prompt that leaves the reply its share of the room that turns have."""
+        size = self._requests.runtime.context_size
+        room = size - fixed_tokens
+        return size - max(1, min(int(self._options.get("max_tokens", room // 4)), room // 2))
+
+    def _fixed_tokens(self) -> int:
+        """What the system messages and the tools take."""
+        fixed = [*filter(is_instruction, self.messages), {"role": "user", "content": ""}]
+        options = {**self._options, "continue_final": False}
+        return len(prompt_tokens(self._requests, fixed, options))
+
+    def _record(self, text: str, reasoning: str, calls: tuple[ToolCall, ...]) -> None:
+        message: Message = {"role": "assistant", "content": text}
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if self._options.pop("continue_final", False):
+            message = self._requests.chat_format.continued(self.messages.pop(), message)
+        if calls:
+            message["content"] = message["content"] or None
+            message["tool_calls"] = [_as_history(call) for call in calls]
+        self.messages.append(message)
+        self.kept = True
+
+
+def prompt_tokens(
+    requests: Requests, messages: list[Message], options: Mapping[str, Any]
+) -> list[int]:
+    """The prompt that `chat` would make of `messages` and `options`."""
+    keywords = {name: options[name] for name in _PROMPT_KEYWORDS if name in options}
+    return requests.chat_format.tokenize(messages, **keywords)
+
+
+def _as_history(call: ToolCall) -> Message:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": call.id, "type": "function", "function": function}

@@ -1,0 +1,1 @@
+"""Runs a flow, sync or async, and manages what holds native memory."""

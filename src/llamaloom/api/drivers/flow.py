@@ -1,0 +1,189 @@
+"""Work of several steps is written once, as a generator, and run by a sync or an async driver.
+
+A flow yields what it waits for: a `Future`, `Blocking` or `Await`. It is sent the result, or has
+the exception thrown in. A streaming flow also yields `STARTED` once its work is accepted, and an
+`Emit` for each item. A flow may be closed at any yield, so its `finally` must not wait.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
+
+from llamaloom.engine.cpu.threads import check_may_block
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+_P = ParamSpec("_P")
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """A call that must stay off the event loop. `discard` gets a result that nobody waits for.
+
+    A `pure` call changes nothing, so it is dropped if its task is cancelled before it starts.
+    """
+
+    function: Callable[[], Any]
+    discard: Callable[[Any], object] | None = None
+    pure: bool = False
+
+
+@dataclass(frozen=True)
+class Await:
+    """A user's awaitable. The sync driver gives it an event loop of its own."""
+
+    awaitable: Awaitable[Any]
+
+
+@dataclass(frozen=True)
+class Emit(Generic[_T]):
+    """One item for the stream's reader."""
+
+    item: _T
+
+
+@dataclass(frozen=True)
+class Done:
+    """What a flow returned."""
+
+    value: Any
+
+
+class Started:
+    """The type of `STARTED`."""
+
+
+STARTED = Started()
+Step: TypeAlias = "Future[Any] | Blocking | Await | Started"
+Flow: TypeAlias = Generator[Step, Any, _R]
+StreamFlow: TypeAlias = Generator["Step | Emit[_T]", Any, _R]
+Pause: TypeAlias = "Emit[Any] | Started | Done"
+_UNGUARDED = contextlib.nullcontext()
+
+
+def advance(flow: StreamFlow[Any, Any], guard: Any = _UNGUARDED) -> Pause:
+    """Run `flow` up to its next item or its end. `guard` is held while the flow's code runs."""
+    check_may_block()
+    value, failed = None, False
+    while not isinstance(step := _resume(flow, value, failed, guard), Emit | Started | Done):
+        try:
+            value, failed = _wait(step), False
+        except BaseException as error:
+            value, failed = error, True
+    return step
+
+
+async def advance_async(flow: StreamFlow[Any, Any]) -> Pause:
+    """`advance`, without blocking the event loop."""
+    value, failed = None, False
+    while not isinstance(step := _resume(flow, value, failed, _UNGUARDED), Emit | Started | Done):
+        try:
+            value, failed = await _wait_async(step), False
+        except BaseException as error:
+            value, failed = error, True
+    return step
+
+
+def run(flow: StreamFlow[Any, _R]) -> _R:
+    """Run `flow` to its end, dropping its items."""
+    with contextlib.closing(flow):
+        while not isinstance(step := advance(flow), Done):
+            pass
+    result: _R = step.value
+    return result
+
+
+async def run_async(flow: StreamFlow[Any, _R]) -> _R:
+    """`run`, without blocking the event loop."""
+    with contextlib.closing(flow):
+        while not isinstance(step := await advance_async(flow), Done):
+            pass
+    result: _R = step.value
+    return result
+
+
+def blocking(method: Callable[_P, StreamFlow[Any, _R]]) -> Callable[_P, _R]:
+    """Make a public method of a flow."""
+
+    def front(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return run(method(*args, **kwargs))
+
+    return described(front, method)
+
+
+def awaitable(method: Callable[_P, StreamFlow[Any, _R]]) -> Callable[_P, Coroutine[Any, Any, _R]]:
+    """Make a public async method of a flow."""
+
+    async def front(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return await run_async(method(*args, **kwargs))
+
+    return described(front, method)
+
+
+def described(front: _F, method: Callable[..., Any]) -> _F:
+    """Give `front` the name, docstring and parameters of the flow behind it."""
+    functools.update_wrapper(front, method, assigned=("__module__", "__doc__"))
+    front.__name__ = front.__qualname__ = method.__name__.lstrip("_")
+    signature = inspect.signature(method).replace(return_annotation=inspect.Signature.empty)
+    vars(front)["__signature__"] = signature
+    return front
+
+
+def _resume(flow: StreamFlow[Any, Any], value: Any, failed: bool, guard: Any) -> Any:
+    try:
+        with guard:
+            return flow.throw(value) if failed else flow.send(value)
+    except StopIteration as stop:
+        return Done(stop.value)
+
+
+def _wait(step: Future[Any] | Blocking | Await) -> Any:
+    if isinstance(step, Future):
+        return step.result()
+    if isinstance(step, Blocking):
+        return step.function()
+    # This thread may be running a loop already, as in a notebook.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, _wait_async(step)).result()
+
+
+async def _wait_async(step: Future[Any] | Blocking | Await) -> Any:
+    if isinstance(step, Await):
+        return await step.awaitable
+    if isinstance(step, Future):
+        return await _outcome(step)
+    if step.pure:
+        return await asyncio.to_thread(step.function)
+    work = asyncio.ensure_future(asyncio.to_thread(step.function))
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        work.add_done_callback(functools.partial(_discard, step))
+        raise
+
+
+async def _outcome(future: Future[_T]) -> _T:
+    """Unlike `wrap_future`, this leaves the engine's future alone when the task is cancelled."""
+    if not future.done():
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake(_: object) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(done.set)
+
+        future.add_done_callback(wake)
+        await done.wait()
+    return future.result()
+
+
+def _discard(step: Blocking, work: asyncio.Future[Any]) -> None:
+    if not work.cancelled() and work.exception() is None and step.discard:
+        work.get_loop().run_in_executor(None, step.discard, work.result())

@@ -1,0 +1,197 @@
+"""What everything that holds native memory has in common."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Callable, Generator
+from typing import Any, Generic, NoReturn, TypeVar
+
+from typing_extensions import Self
+
+from llamaloom import checks
+from llamaloom.api.drivers.flow import Blocking, Flow, run_async
+from llamaloom.errors import ClosedError, StateError
+from llamaloom.models.progress import OnProgress, Progress
+from llamaloom.native.handle import check_process, refuse_pickling
+
+_logger = logging.getLogger("llamaloom")
+OnClose = Callable[[], object]
+
+
+class Resource:
+    """Closes its children before itself, and keeps its parent alive.
+
+    `release` frees what it holds. The garbage collector may call it on any thread, so it must not
+    wait, take a lock or refer to the resource. `_settle` does the waiting, after `close` only.
+    """
+
+    def __init__(
+        self,
+        what: str,
+        release: Callable[[], object],
+        *,
+        parent: Resource | None = None,
+        on_close: OnClose | None = None,
+    ) -> None:
+        self._what = what
+        self._parent = parent
+        self._pid = os.getpid()
+        self._closed = False
+        self._children: weakref.WeakSet[Resource] = weakref.WeakSet()
+        self._family_lock = threading.RLock()
+        self._callbacks = [on_close] if on_close else []
+        self._release = release
+        self._finalizer = weakref.finalize(self, _finalize, self._pid, release, self._callbacks)
+        if parent:
+            parent._adopt(self)
+
+    @property
+    def closed(self) -> bool:
+        """Whether it, or one of its parents, has been closed."""
+        return self._closed
+
+    def on_close(self, callback: OnClose) -> None:
+        """Call `callback()` once this is closed, or now if it is already."""
+        checks.function("on_close", callback)
+        with self._family_lock:
+            if not self._closed:
+                self._callbacks.append(callback)
+                return
+        callback()
+
+    def close(self) -> None:
+        """Free it and all that was made from it. Calls in progress raise `ClosedError`."""
+        if self._pid != os.getpid():
+            return
+        with self._family_lock:
+            self._closed = True
+            children = list(self._children)
+        for child in children:
+            child.close()
+        first = self._finalizer.detach()
+        if first:
+            self._release()
+        self._settle()
+        if first:
+            _notify(self._callbacks)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling(self._what)
+
+    def _settle(self) -> None:
+        """Wait until what `release` set off is done."""
+
+    def _check_open(self) -> None:
+        check_process(self._pid, self._what)
+        if self._closed:
+            raise ClosedError(f"The {self._what} is closed.")
+
+    def _adopt(self, child: Resource) -> None:
+        with self._family_lock:
+            if not self._closed:
+                self._children.add(child)
+                return
+        child.close()
+        raise ClosedError(f"The {self._what} is closed.")
+
+
+_R = TypeVar("_R", bound=Resource)
+
+
+class AsyncResource(Generic[_R]):
+    """An async view of a resource, which opens and closes it off the event loop.
+
+    `make(on_progress)` creates the resource. Cancelling the task cancels a load at its next report.
+    """
+
+    def __init__(
+        self, make: Callable[[OnProgress], _R], on_progress: OnProgress | None = None
+    ) -> None:
+        self._make = make
+        self._on_progress = checks.function("on_progress", on_progress)
+        self._opened: _R | None = None
+
+    @classmethod
+    async def open(cls, *args: Any, **options: Any) -> Self:
+        """Create it with the class's arguments, and open it."""
+        return await cls(*args, **options).__aenter__()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    @property
+    def closed(self) -> bool:
+        """Whether it, or one of its parents, has been closed."""
+        return self._opened is not None and self._opened.closed
+
+    def on_close(self, callback: OnClose) -> None:
+        """Call `callback()` once this is closed, or now if it is already."""
+        self._inner.on_close(callback)
+
+    async def close(self) -> None:
+        """Free it and all that was made from it. Calls in progress raise `ClosedError`."""
+        await run_async(self._closing())
+
+    async def __aenter__(self) -> Self:
+        if self._opened is None:
+            await run_async(self._opening())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling(type(self).__name__)
+
+    @property
+    def _inner(self) -> _R:
+        if self._opened is None:
+            name = type(self).__name__
+            raise StateError(
+                f"The {name} is not open. Use `async with {name}(...)` or `await {name}.open(...)`."
+            )
+        return self._opened
+
+    def _opening(self) -> Flow[None]:
+        over = threading.Event()
+        opened = False
+
+        def report(progress: Progress) -> None:
+            if over.is_set() and not opened:
+                raise ClosedError("Loading was cancelled.")
+            if on_progress:
+                on_progress(progress)
+
+        make, on_progress = self._make, self._on_progress
+        try:
+            self._opened = yield Blocking(lambda: make(report), discard=Resource.close)
+            opened = True
+        finally:
+            over.set()
+
+    def _closing(self) -> Flow[None]:
+        if self._opened is not None:
+            yield Blocking(self._opened.close)
+
+
+def _finalize(pid: int, release: Callable[[], object], callbacks: list[OnClose]) -> None:
+    if pid == os.getpid():
+        release()
+        _notify(callbacks)
+
+
+def _notify(callbacks: list[OnClose]) -> None:
+    while callbacks:
+        try:
+            callbacks.pop(0)()
+        except Exception:
+            _logger.exception("An on_close callback failed.")

@@ -1,0 +1,181 @@
+"""Orders documents by how well each answers a query."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from typing_extensions import Unpack
+
+from llamaloom import checks
+from llamaloom.api.drivers.flow import Blocking, Flow, awaitable, blocking
+from llamaloom.api.encoders.encoder import AsyncEncoder, Encoder, EncoderOptions, listed
+from llamaloom.api.model import AsyncModel, Model, Source
+from llamaloom.api.options import check_keywords
+from llamaloom.errors import InputError, ModelError
+from llamaloom.models.inspection import GGUFInfo
+from llamaloom.native.encoder import Floats, Piece, Segments
+
+_RELEVANT = ("yes", "true", "relevant", "positive")
+# The engine ends these heads with a softmax, and all others with raw logits.
+_GIVE_PROBABILITIES = ("qwen3", "qwen3vl")
+
+
+@dataclass(frozen=True, slots=True)
+class Ranked:
+    """How well document number `index` answers the query.
+
+    `score` is from 0 to 1, the sigmoid of `logit`. `token_count` is what the model read for it.
+    """
+
+    index: int
+    score: float
+    logit: float
+    token_count: int
+
+
+class RerankerOptions(EncoderOptions, total=False):
+    """The options of `Reranker`."""
+
+    label: str | None
+
+
+class _Methods:
+    """The flow behind both fronts."""
+
+    @property
+    def _reranker(self) -> Reranker:
+        raise NotImplementedError
+
+    def _rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        truncate: bool = False,
+    ) -> Flow[list[Ranked]]:
+        """The documents, or the `top_n` of them, best first. Equal ones keep their order.
+
+        A pair past `max_length` raises `ContextOverflowError`, unless `truncate` cuts it.
+        """
+        reranker = self._reranker
+        reranker._check_open()
+        if top_n is not None:
+            top_n = checks.integer("top_n", top_n, 0)
+        if not isinstance(query, str):
+            raise InputError(f"The query must be text, not {query!r:.80}.")
+        pairs: list[Piece] = yield Blocking(
+            lambda: reranker._pairs(query, documents, truncate), pure=True
+        )
+        outputs = yield from reranker._compute(pairs, "last")
+        ranked = [
+            Ranked(index, _sigmoid(logit), logit, len(pairs[index].tokens))
+            for index, logit in enumerate(map(reranker._logit, outputs))
+        ]
+        return sorted(ranked, key=lambda each: -each.logit)[:top_n]
+
+
+class Reranker(_Methods, Encoder):
+    """Scores query and document pairs with a cross-encoder, or a decoder that has a head.
+
+    Threads may share it, and then share batches. `label` names the class that means "relevant",
+    for a head with several. `max_length` is as for `Embedder`.
+    """
+
+    _ranks = True
+
+    def __init__(
+        self, source: Source | Model | AsyncModel, **options: Unpack[RerankerOptions]
+    ) -> None:
+        given = check_keywords(options, RerankerOptions)
+        self._label = given.get("label")
+        super().__init__(source, given)
+
+    rerank = blocking(_Methods._rerank)
+
+    @property
+    def _reranker(self) -> Reranker:
+        return self
+
+    def _prepare(self, info: GGUFInfo) -> None:
+        pooler, head = info.tensor("cls.weight"), info.tensor("cls.output.weight")
+        # Without a classifier, a square "cls" is only a pooler, and one row is a whole head.
+        if not head and not (pooler and math.prod(pooler.shape[:-1]) == 1):
+            raise ModelError(
+                "The model has no classifier head, so it cannot rerank. Use a cross-encoder, "
+                "or compare the vectors of an Embedder."
+            )
+        labels = [str(label) for label in info.get("classifier.output_labels", ())]
+        self._class = _relevant_class(labels, self._label)
+        self._gives_probabilities = info.architecture in _GIVE_PROBABILITIES
+        if info.architecture == "bert" and not pooler:
+            warnings.warn(
+                f"{info.paths[0].name} lacks the pooler (cls.weight) that its classifier was "
+                "trained on, so its scores are unreliable. Name the model's safetensors "
+                "repository or folder instead, which llamaloom imports whole.",
+                stacklevel=5,
+            )
+
+    def _segments(self, info: GGUFInfo) -> Segments | None:
+        types = info.tensor("token_types.weight")
+        # RoBERTa and its kin mark a pair with two separators, and use one segment.
+        if info.architecture != "bert" or self._framer.doubles_separator:
+            return None
+        if not types or math.prod(types.shape[:-1]) < 2:
+            return None
+        rows = info.read_tensor(types.name)
+        return Segments(info.read_tensor("token_embd.weight"), rows[1] - rows[0])
+
+    def _pairs(self, query: str, documents: Iterable[str], truncate: bool) -> list[Piece]:
+        items, pairs = listed("documents", documents), []
+        for index, document in enumerate(items):
+            name = f"Document {index:,}" if len(items) > 1 else "The document"
+            if not isinstance(document, str):
+                raise InputError(f"{name} must be text, not {document!r:.80}.")
+            name += ", with the query,"
+            pairs.append(self._framer.pair(query, document, truncate=truncate, name=name))
+        return pairs
+
+    def _logit(self, output: Floats) -> float:
+        """The log-odds of the relevant class."""
+        if len(output) == 1:
+            return float(output[0])
+        logits = np.log(np.maximum(output, 1e-37)) if self._gives_probabilities else output
+        return float(logits[self._class] - np.logaddexp.reduce(np.delete(logits, self._class)))
+
+
+class AsyncReranker(_Methods, AsyncEncoder[Reranker]):
+    """`Reranker` for asyncio, with the same options. It loads in `async with` or `open`."""
+
+    def __init__(
+        self, source: Source | Model | AsyncModel, **options: Unpack[RerankerOptions]
+    ) -> None:
+        given = check_keywords(options, RerankerOptions)
+        on_progress = given.pop("on_progress", None)
+        super().__init__(lambda report: Reranker(source, on_progress=report, **given), on_progress)
+
+    rerank = awaitable(_Methods._rerank)
+
+    @property
+    def _reranker(self) -> Reranker:
+        return self._inner
+
+
+def _relevant_class(labels: list[str], chosen: str | None) -> int:
+    if chosen is not None:
+        return labels.index(checks.one_of("label", chosen, labels))
+    named = [place for place, label in enumerate(labels) if label.lower() in _RELEVANT]
+    if len(labels) > 2 and len(named) != 1:
+        raise ModelError(
+            f"The model's head has {len(labels)} classes: {', '.join(labels[:10])}. "
+            "Pass label= to say which one means relevant."
+        )
+    return named[0] if named else max(len(labels) - 1, 0)
+
+
+def _sigmoid(logit: float) -> float:
+    return math.exp(-np.logaddexp(0.0, -logit))

@@ -1,0 +1,1 @@
+"""`LLM`: chat, completion, scoring and bulk requests in shared batches."""

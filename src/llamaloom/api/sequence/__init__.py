@@ -1,0 +1,1 @@
+"""`Context` and `Sequence`: full control of the tokens and their state."""

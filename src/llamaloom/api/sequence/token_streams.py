@@ -1,0 +1,168 @@
+"""The stream of `Sequence.generate`, which can be steered."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from llamaloom.api.drivers.flow import STARTED, Blocking, Emit, Flow, StreamFlow, run_async
+from llamaloom.api.drivers.streams import AsyncStream, Stream
+from llamaloom.api.options import read_plan
+from llamaloom.api.results import GRAMMAR_KEYWORDS, Result, read_grammar, result_of
+from llamaloom.engine.jobs.generation import Plan
+from llamaloom.engine.jobs.job import overflow_error
+from llamaloom.engine.jobs.steering import Delivery, Steering
+from llamaloom.errors import StateError
+from llamaloom.events import ShiftEvent, TokenLogprob
+from llamaloom.grammar import Grammar, GrammarState
+
+if TYPE_CHECKING:
+    from llamaloom.api.sequence.sequence import Sequence
+from llamaloom.grammar.request import checked_state
+
+
+@dataclass(frozen=True)
+class Token:
+    """A generated token. `text` has the characters that it completes.
+
+    `shifted` counts the tokens that were dropped to make room for it.
+    """
+
+    id: int
+    text: str
+    confidence: float | None = None
+    probabilities: dict[int, float] | None = field(default=None, repr=False)
+    logprobs: TokenLogprob | None = None
+    shifted: int = 0
+
+
+class Steerer:
+    """The reader's side of one generation on a sequence."""
+
+    def __init__(self, sequence: Sequence, options: Mapping[str, Any]) -> None:
+        self.state = sequence._open_state()
+        # A stream keeps its sequence alive.
+        self._sequence = sequence
+        self._options = options
+        self._job: Steering | None = None
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._before_last = self._decoder.getstate()
+        # The tokens before the last one read; None while there is nothing to replace.
+        self._kept: int | None = None
+
+    def flow(
+        self, prompt: Iterable[int], yield_end: bool, confidence: bool, probabilities: bool
+    ) -> StreamFlow[Token, Result]:
+        """Generate."""
+        state, runtime, received = self.state, self.state.runtime, 0
+        with state.operation():
+            terms = yield from state.terms(self._options)
+            tokens = runtime.vocabulary.checked(prompt)
+            plan = read_plan(self._options, runtime.vocabulary)
+            plan = replace(plan, confidence=bool(confidence), probabilities=bool(probabilities))
+            grammar, plan = yield from self._constrained(plan)
+            job = self._job = Steering(runtime.setting, tokens, terms, plan, tape=state.tape)
+            job.yields_end = yield_end
+            speculate = self._options.get("speculate", state.defaults["speculate"])
+            try:
+                runtime.generate(job, speculate, state.check_open)
+                # A prompt that does not fit is refused here, not at the first token.
+                yield runtime.engine.call(lambda: None)
+                if job.error:
+                    raise job.error
+                yield STARTED
+                while token := (yield from self._pull(job)):
+                    received += 1
+                    yield Emit(token)
+                outcome = job.mailbox.outcome.result()
+            finally:
+                self._kept, job.received = None, received
+                state.abandon(job)
+        return result_of(outcome, plan, grammar, runtime, full_is_error=True)
+
+    def replace(self, tokens: Iterable[int]) -> None:
+        """Put `tokens` in the place of the last one."""
+        job, state, runtime = self._job, self.state, self.state.runtime
+        state.check_open()
+        if job is None or self._kept is None:
+            raise StateError(
+                "There is no token to replace: none was read, or the stream has ended."
+            )
+        ids = runtime.vocabulary.checked(tokens)
+        count = self._kept + len(ids)
+        if job.terms.shift is None and count > runtime.context_size:
+            raise overflow_error(count, runtime.context_size, generating=False)
+        self._decoder.setstate(self._before_last)
+        self._decoder.decode(b"".join(map(runtime.vocabulary.piece, ids)))
+        # After a shift, the place of the token is gone.
+        self._kept = self._kept if count <= runtime.context_size else None
+        state.unsettled = runtime.engine.apply(job, lambda: job.replace(ids))
+
+    def _pull(self, job: Steering) -> Flow[Token | None]:
+        runtime, mailbox, shifted = self.state.runtime, job.mailbox, 0
+        self._kept = None
+        runtime.engine.apply(job, job.pull)
+        while True:
+            yield mailbox.news()
+            if not mailbox.items:
+                return None
+            item: Delivery | ShiftEvent = mailbox.items.popleft()
+            if isinstance(item, ShiftEvent):
+                shifted += item.tokens
+                continue
+            token, confidence, probabilities = item.choice
+            self._before_last, self._kept = self._decoder.getstate(), item.position
+            text = self._decoder.decode(runtime.vocabulary.piece(token))
+            return Token(token, text, confidence, probabilities, item.logprob, shifted)
+
+    def _constrained(self, plan: Plan) -> Flow[tuple[Grammar | None, Plan]]:
+        given, vocabulary = self._options.get("grammar"), self.state.runtime.vocabulary
+        keywords = [name for name in GRAMMAR_KEYWORDS if name in self._options]
+        if len(keywords) == 1 and (isinstance(given, GrammarState) or callable(given)):
+
+            def ask() -> GrammarState | None:
+                found = given if isinstance(given, GrammarState) else given()
+                return None if found is None else checked_state(found, vocabulary)
+
+            return None, replace(plan, constraint=ask)
+        if not keywords:
+            return None, plan
+        grammar: Grammar = yield Blocking(lambda: read_grammar(self._options))
+        begun: GrammarState = yield Blocking(lambda: grammar.start(vocabulary))
+        return grammar, replace(plan, constraint=lambda: begun)
+
+
+class TokenStream(Stream[Token, Result]):
+    """Tokens that are made as they are read. The sequence is free once it ends or is closed."""
+
+    def __init__(self, steerer: Steerer, flow: StreamFlow[Token, Result]) -> None:
+        self._steerer = steerer
+        super().__init__(flow)
+
+    def replace(self, tokens: Iterable[int]) -> None:
+        """Put `tokens` in the place of the token just read, and go on from there."""
+        self._steerer.replace(tokens)
+
+    def close(self) -> None:
+        """Stop generating. The sequence keeps the tokens that were read."""
+        super().close()
+        self._steerer.state.settle()
+
+
+class AsyncTokenStream(AsyncStream[Token, Result]):
+    """A `TokenStream` for `async for`."""
+
+    def __init__(self, steerer: Steerer, flow: StreamFlow[Token, Result]) -> None:
+        self._steerer = steerer
+        super().__init__(flow)
+
+    def replace(self, tokens: Iterable[int]) -> None:
+        """Put `tokens` in the place of the token just read, and go on from there."""
+        self._steerer.replace(tokens)
+
+    async def close(self) -> None:
+        """Stop generating. The sequence keeps the tokens that were read."""
+        await super().close()
+        await run_async(self._steerer.state.settled())

@@ -1,1 +1,0 @@
-"""Decisions over plain data: no threads, clock or foreign calls."""

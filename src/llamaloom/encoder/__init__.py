@@ -1,0 +1,1 @@
+"""The encoder engine: shared batches for embeddings and ranking."""

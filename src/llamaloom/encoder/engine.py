@@ -1,0 +1,182 @@
+"""The thread that runs an embedder's or a reranker's batches for all its callers."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+
+import numpy as np
+
+from llamaloom.encoder.lane import Computed, Lane
+from llamaloom.encoder.packer import Call, Item, Packer
+from llamaloom.engine import shutdown
+from llamaloom.engine.cpu.threads import Claim, become_engine_thread, on_engine_thread
+from llamaloom.errors import ClosedError, ModelError
+from llamaloom.native.encoder import FIRST_CAPACITY, EncoderParams, Floats, NativeEncoder, Piece
+from llamaloom.native.model import NativeModel
+
+
+@dataclass(frozen=True)
+class EncoderStats:
+    """The work done so far: native batches, the tokens in them, and inputs finished."""
+
+    steps: int = 0
+    computed_tokens: int = 0
+    inputs: int = 0
+
+
+class EncodingEngine:
+    """Every method may be called from any thread, and only `join` waits.
+
+    With work enough, up to `lanes` batches run side by side on a share of the threads each. For a
+    small model that beats one batch on all threads, which meet after every operation.
+    """
+
+    def __init__(
+        self, model: NativeModel, params: EncoderParams, claim: Claim, *, lanes: int
+    ) -> None:
+        first = NativeEncoder(model, params)
+        self.width = first.width
+        self.causal = first.causal
+        self.stats = EncoderStats()
+        self._first = first
+        self._make = lambda: NativeEncoder(model, params)
+        self._claim = claim
+        self._most_lanes = lanes
+        self._packer = Packer(params.batch_size, first.slots)
+        self._inbox: SimpleQueue[Call | None] = SimpleQueue()
+        self._in_flight: dict[Future[Computed], tuple[int, list[Item]]] = {}
+        self._closing = False
+        self._stopped = False
+        self._lanes = [Lane(lambda: first, lambda: self._closing)]
+        self._thread = threading.Thread(target=self._run, name="llamaloom-encoder", daemon=True)
+        shutdown.running.add(self)
+        self._thread.start()
+
+    def submit(self, inputs: Sequence[Piece], pooling: str | None) -> Future[list[Floats]]:
+        """An output for each input, in order. Cancelling the future drops what is left."""
+        call = Call(inputs, pooling)
+        if not inputs:
+            call.future.set_result([])
+            return call.future
+        self._inbox.put(call)
+        if self._stopped:
+            _fail(call, _closed())
+        return call.future
+
+    def close(self) -> None:
+        """Stop after the batches in flight, fail every call, and free the contexts."""
+        self._closing = True
+        self._inbox.put(None)
+
+    def join(self) -> None:
+        """Wait for `close` to take effect, unless this is an engine's own thread."""
+        if not on_engine_thread():
+            self._thread.join()
+
+    def _run(self) -> None:
+        become_engine_thread()
+        try:
+            while not self._closing:
+                self._packer.drop_finished()
+                if self._packer.calls:
+                    self._round()
+                else:
+                    self._claim.rest()
+                    self._receive(block=True)
+        finally:
+            self._shut_down()
+
+    def _receive(self, *, block: bool) -> None:
+        with contextlib.suppress(Empty):
+            while True:
+                if call := self._inbox.get(block):
+                    self._packer.calls.append(call)
+                block = False
+
+    def _round(self) -> None:
+        """Cores seldom keep pace with each other, so a lane that is done goes on at once."""
+        with self._claim.batch() as threads:
+            self._refresh()
+            batches = self._packer.next_round(min(threads, self._most_lanes), FIRST_CAPACITY)
+            count = len(batches)
+            shares = [threads // count + (lane < threads % count) for lane in range(count)]
+            for lane, batch in enumerate(batches):
+                self._start(lane, batch, shares[lane])
+            flowing = count > 1
+            while self._in_flight:
+                for future in wait(self._in_flight, return_when=FIRST_COMPLETED).done:
+                    lane, batch = self._in_flight[future]
+                    self._deliver(batch, future)
+                    del self._in_flight[future]
+                    # Once one lane has stopped, the next round shares out the threads anew.
+                    batch = self._follow_up(threads) if flowing else []
+                    if flowing := bool(batch):
+                        self._start(lane, batch, shares[lane])
+
+    def _refresh(self) -> None:
+        self._receive(block=False)
+        self._packer.drop_finished()
+
+    def _follow_up(self, threads: int) -> list[Item]:
+        if self._closing or not self._claim.may_keep(threads):
+            return []
+        self._refresh()
+        return self._packer.next_shared(FIRST_CAPACITY)
+
+    def _start(self, lane: int, batch: list[Item], threads: int) -> None:
+        if len(self._lanes) <= lane < self._most_lanes:
+            try:
+                self._lanes.append(Lane(self._make, lambda: self._closing))
+            except RuntimeError:
+                # The system gives no more threads, so this batch waits its turn on another.
+                self._most_lanes = len(self._lanes)
+        self._in_flight[self._lanes[lane % len(self._lanes)].submit(batch, threads)] = lane, batch
+
+    def _deliver(self, batch: list[Item], future: Future[Computed]) -> None:
+        if error := future.exception():
+            for item in batch:
+                _fail(item.call, error)
+            return
+        computed = future.result()
+        self.stats = EncoderStats(
+            self.stats.steps + computed.steps,
+            self.stats.computed_tokens + computed.tokens,
+            self.stats.inputs + len(computed.outputs),
+        )
+        if not computed.outputs:
+            _fail(batch[0].call, _closed())
+        for (call, index, _), output in zip(batch, computed.outputs, strict=False):
+            if not np.isfinite(output).all():
+                cause = f"The model's output for input {index:,} is not finite."
+                _fail(call, ModelError(f"{cause} Its weights are damaged, or overflow their type."))
+            call.outputs[index] = output
+            if len(call.outputs) == len(call.inputs):
+                with contextlib.suppress(InvalidStateError):
+                    call.future.set_result([call.outputs[i] for i in range(len(call.inputs))])
+
+    def _shut_down(self) -> None:
+        self._stopped = True
+        self._claim.rest()
+        self._receive(block=False)
+        begun = [item.call for _, batch in self._in_flight.values() for item in batch]
+        for call in (*self._packer.calls, *begun):
+            _fail(call, _closed())
+        self._packer.calls.clear()
+        for lane in self._lanes:
+            lane.close()
+        self._first.close()
+        shutdown.running.discard(self)
+
+
+def _closed() -> ClosedError:
+    return ClosedError("The model was closed before the call finished.")
+
+
+def _fail(call: Call, error: BaseException) -> None:
+    with contextlib.suppress(InvalidStateError):
+        call.future.set_exception(error)

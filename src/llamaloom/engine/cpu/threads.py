@@ -1,0 +1,156 @@
+"""One budget of CPU threads for every context in the process."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
+from typing import TypeVar
+
+from llamaloom import checks
+from llamaloom.errors import InputError, StateError
+from llamaloom.host.cpus import usable_cpus
+from llamaloom.native.library import release_helpers
+
+_T = TypeVar("_T")
+
+MAX_THREADS = 512
+_IDLE_SECONDS = 0.05
+_this_thread = threading.local()
+
+
+class Budget:
+    """Shares threads among the claims that have work. Where too few are left, they take turns."""
+
+    def __init__(self, cpus: int) -> None:
+        self.cpus = cpus
+        self.limit: int | None = None
+        self._active: set[Claim] = set()
+        self._turns: deque[object] = deque()
+        self._lent = 0
+        self._changed = threading.Condition()
+
+    def borrow(self, claim: Claim) -> int:
+        """Wait for the claim's share."""
+        turn = object()
+        with self._changed:
+            self._active.add(claim)
+            self._turns.append(turn)
+            try:
+                while True:
+                    share, total = self._share(claim)
+                    if self._turns[0] is turn and self._lent + share <= total:
+                        self._lent += share
+                        return share
+                    self._changed.wait()
+                    self._active.add(claim)
+            finally:
+                self._turns.remove(turn)
+                self._changed.notify_all()
+
+    def may_keep(self, claim: Claim, threads: int) -> bool:
+        """Whether borrowed `threads` are still the claim's share, and nobody waits for a turn."""
+        with self._changed:
+            return not self._turns and self._share(claim)[0] == threads
+
+    def give_back(self, threads: int) -> None:
+        """Undo `borrow`."""
+        with self._changed:
+            self._lent -= threads
+            self._changed.notify_all()
+
+    def withdraw(self, claim: Claim) -> None:
+        """Leave the claim out of the sharing until it borrows again."""
+        with self._changed:
+            self._active.discard(claim)
+            self._changed.notify_all()
+
+    def _share(self, claim: Claim) -> tuple[int, int]:
+        """The threads of an active claim, and those of all claims together."""
+        total = self.limit or max(self.cpus, *(c.ideal for c in self._active))
+        fair = total * claim.ideal // sum(c.ideal for c in self._active)
+        return min(max(fair, claim.minimum), claim.ideal, total), total
+
+
+@functools.cache
+def _budget() -> Budget:
+    return Budget(usable_cpus())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_budget.cache_clear)
+
+
+class Claim:
+    """One context's wish for threads: a number, `(ideal, minimum)`, or None for every CPU."""
+
+    def __init__(self, threads: object = None, budget: Budget | None = None) -> None:
+        self._budget = budget or _budget()
+        if isinstance(threads, tuple | list):
+            if len(threads) != 2:
+                raise InputError(f"threads must be a number or (ideal, minimum), not {threads!r}.")
+            ideal, minimum = threads
+        else:
+            ideal, minimum = self._budget.cpus if threads is None else threads, 1
+        self.ideal = checks.integer("threads", ideal, 1, MAX_THREADS)
+        self.minimum = checks.integer("The minimum of threads", minimum, 1, self.ideal)
+
+    @contextmanager
+    def batch(self) -> Iterator[int]:
+        """Hold threads for one native batch. The claim keeps its share until `rest`."""
+        threads = self._budget.borrow(self)
+        try:
+            yield threads
+        finally:
+            self._budget.give_back(threads)
+
+    def may_keep(self, threads: int) -> bool:
+        """Whether the `threads` of a `batch` may go on to another without being given back."""
+        return self._budget.may_keep(self, threads)
+
+    def rest(self) -> None:
+        """There is no more work for now."""
+        self._budget.withdraw(self)
+
+
+def set_thread_limit(threads: int | None) -> None:
+    """Cap the CPU threads that all contexts of this process use together.
+
+    None restores the default: the usable CPUs, or what one context asks for if that is more.
+    """
+    limit = None if threads is None else checks.integer("threads", threads, 1, MAX_THREADS)
+    _budget().limit = limit
+
+
+def become_engine_thread() -> None:
+    """Mark this thread as one that must never wait for an engine."""
+    _this_thread.is_engine = True
+
+
+def await_work(work: SimpleQueue[_T], seconds: float = math.inf) -> _T:
+    """The next item, or `Empty` after `seconds`. A long wait gives up the native threads."""
+    if seconds > _IDLE_SECONDS:
+        with suppress(Empty):
+            return work.get(timeout=_IDLE_SECONDS)
+        release_helpers()
+        seconds -= _IDLE_SECONDS
+    return work.get(timeout=None if seconds == math.inf else min(seconds, 3600))
+
+
+def on_engine_thread() -> bool:
+    """Whether this is an engine's thread, and so inside a predictor, policy or callback."""
+    return getattr(_this_thread, "is_engine", False)
+
+
+def check_may_block() -> None:
+    """Refuse a call that would wait for the very thread that makes it."""
+    if on_engine_thread():
+        raise StateError(
+            "A blocking call was made from a predictor, policy or sampling function. These run on "
+            "the engine's thread, which cannot wait for itself. Make the call from your own thread."
+        )

@@ -1,0 +1,45 @@
+"""A request's generation, which runs ahead of its reader and turns tokens into text."""
+
+from __future__ import annotations
+
+from llamaloom.engine.jobs.generation import Generation
+from llamaloom.engine.kv.recurrence import TEMPLATE_TAIL
+from llamaloom.engine.sampling.sampler import Choice
+from llamaloom.events import TextEvent, TokenLogprob
+
+# The events that a stream may run ahead of its reader.
+WINDOW = 64
+
+
+class Completion(Generation):
+    """With `streaming` set, it posts a `TextEvent` for each piece of text."""
+
+    _sent_logprobs = 0
+
+    @property
+    def blocked(self) -> bool:
+        return self.streaming and len(self.mailbox.items) >= WINDOW
+
+    def begin(self) -> None:
+        super().begin()
+        last = len(self.tape.tokens) - 1
+        if self._setting.memory.may_stick(last):
+            self.marks |= {last, last - TEMPLATE_TAIL}
+        self.advance()
+
+    def end(self) -> None:
+        if not self.error:
+            self._texts.append(rest := self._stops.finish())
+            self._send(rest, final=True)
+        super().end()
+
+    def _deliver(self, choice: Choice, logprob: TokenLogprob | None, forced: bool) -> None:
+        if logprob:
+            self._logprobs.append(logprob)
+        self._send(self._settle(choice.token, forced))
+
+    def _send(self, text: str, *, final: bool = False) -> None:
+        unsent = len(self._logprobs) > self._sent_logprobs
+        if self.streaming and (text or (final and unsent)):
+            self.mailbox.put(TextEvent(text, tuple(self._logprobs[self._sent_logprobs :])))
+            self._sent_logprobs = len(self._logprobs)

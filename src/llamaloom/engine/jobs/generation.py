@@ -1,0 +1,314 @@
+"""The one generation loop: take a forced or sampled token, check it against the draft, commit."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Literal
+
+from llamaloom.engine.jobs.job import Job, Setting, Terms
+from llamaloom.engine.jobs.stops import StopMatcher
+from llamaloom.engine.kv.tape import Tape
+from llamaloom.engine.sampling.constraint import Constraint
+from llamaloom.engine.sampling.sampler import Choice, Sampling, choose, token_logprob
+from llamaloom.engine.scheduler import STREAMING_CHUNK
+from llamaloom.errors import GrammarError, InputError
+from llamaloom.events import TokenLogprob
+from llamaloom.stats import DraftStats
+from llamaloom.vocabulary import Logits
+
+Reason = Literal["stop", "length", "full"]
+_EXPECTED_OUTPUT = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What to generate. `constraint` is asked at each token."""
+
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None
+    stops: Sequence[str] = ()
+    constraint: Callable[[], Constraint | None] | None = None
+    force_tokens: bool = True
+    logprobs: int | None = None
+    confidence: bool = False
+    probabilities: bool = False
+    special: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a generation went. `full` means that the context ran out."""
+
+    reason: Reason
+    tokens: list[int]
+    text: str
+    stop: str | None
+    logprobs: list[TokenLogprob]
+    prompt_tokens: int
+    cached_tokens: int
+    dropped_tokens: int
+    drafts: DraftStats
+    first_token_seconds: float
+    seconds: float
+
+
+class Drafter:
+    """Follows the tokens of one generation."""
+
+    def reset(self, tokens: list[int]) -> None:
+        """The text is now `tokens`."""
+
+    def extend(self, token: int, forced: bool) -> None:
+        """One token was added."""
+
+    def stop(self, output: list[int]) -> None:
+        """The generation is over."""
+
+
+class Generation(Job[Outcome]):
+    """Subclasses decide when a token is wanted and where it goes."""
+
+    def __init__(
+        self,
+        setting: Setting,
+        tokens: list[int],
+        terms: Terms,
+        plan: Plan,
+        tape: Tape | None = None,
+    ) -> None:
+        super().__init__(setting, tokens, terms, tape)
+        self.plan = plan
+        self.drafter: Drafter | None = None
+        self.output: list[int] = []
+        self._count = 0
+        self._limit = math.inf if plan.max_tokens is None else plan.max_tokens
+        self._stops = StopMatcher(plan.stops)
+        self._texts: list[str] = []
+        self._logprobs: list[TokenLogprob] = []
+        self._drafts = DraftStats()
+        self._reason: Reason = "stop"
+        self._first_token_at: float | None = None
+        self._sampled = False
+        # rows[0] follows the tape's tokens, and rows[i + 1] follows ahead[i].
+        self._rows: deque[Logits] = deque()
+        self._ahead: deque[int] = deque()
+        self._certain = False
+        self._constraint: Constraint | None = None
+        self._asked = False
+        self._skips_rows = plan.logprobs is None and plan.sampling.processor is None
+
+    @property
+    def generating(self) -> bool:  # type: ignore[override]
+        """Whether it is past its prompt, and past any long replay."""
+        return self._sampled and self.tape.pending <= STREAMING_CHUNK
+
+    @property
+    def expected_output(self) -> int:
+        return int(min(self._limit - self._count, _EXPECTED_OUTPUT))
+
+    def begin(self) -> None:
+        if not self.tape.tokens and not self._input:
+            raise InputError("There is no prompt to go on from. Give at least one token.")
+        self._accept(generating=True)
+        self._take_all_input()
+        if self.tape.logits is not None:
+            self._rows.append(self.tape.logits)
+        self._restart_drafter()
+
+    def outputs(self, start: int, end: int) -> Sequence[int]:
+        return [end - 1] if end == len(self.tape.tokens) else []
+
+    def consume(self, rows: Logits, draft: list[int]) -> None:
+        if len(rows):
+            self._rows, self._ahead = deque(rows), deque(draft)
+            self._tally("proposed", len(draft))
+            self.advance()
+
+    def draft_limit(self) -> int:
+        """The longest draft of which every token could be used."""
+        tape = self.tape
+        # Another refuted draft would take back the replay too, and so on without end.
+        replaying = self._setting.memory.backend.recurrent and tape.computed < tape.reached
+        if not self.generating or replaying:
+            return 0
+        room = self._setting.context_size - len(tape.tokens)
+        return int(min(room, self._limit - self._count)) - 1
+
+    def forced_draft(self) -> list[int]:
+        """Forced tokens whose logits are needed: a draft that cannot be wrong."""
+        constraint = self._constraint if self.plan.force_tokens else None
+        forced = constraint.forced() if constraint and not self._skips_rows else []
+        self._certain = bool(forced)
+        return forced
+
+    def usable(self, draft: list[int]) -> list[int]:
+        """The start of `draft` that could be accepted."""
+        ends = self._setting.vocabulary.end_tokens
+        draft = list(takewhile(lambda token: token not in ends, draft))
+        return draft[: self._constraint.allowed_length(draft)] if self._constraint else draft
+
+    def advance(self) -> None:
+        """Commit tokens until the job ends, the reader must be waited for, or logits are needed."""
+        while not self.done and self._wants_token() and not self._over():
+            constraint = self._current_constraint()
+            forced = constraint.forced() if constraint and self.plan.force_tokens else None
+            if forced and self._skips_rows:
+                self._commit(self._checked_forced(forced[0]), None, forced=True)
+            elif self._rows:
+                self._sampled = True
+                self._commit(*self._sample(self._rows[0], constraint), forced=bool(forced))
+            else:
+                self._need_last_logits()
+                return
+
+    def end(self) -> None:
+        logits = self._rows[0] if self._rows and not self.pooled else None
+        self._drop_draft()
+        self.tape.undo = None
+        if logits is not None:
+            self.tape.logits = logits.copy()
+        if self.drafter:
+            self.drafter.stop(self.output)
+
+    def result(self) -> Outcome:
+        now = time.monotonic()
+        return Outcome(
+            self._reason,
+            self.output,
+            "".join(self._texts),
+            self._stops.stopped_by,
+            self._logprobs,
+            self.input_length,
+            min(self.cached or 0, self.input_length),
+            self.dropped,
+            self._drafts,
+            (self._first_token_at or now) - self.created,
+            now - self.created,
+        )
+
+    def _wants_token(self) -> bool:
+        return True
+
+    def _deliver(self, choice: Choice, logprob: TokenLogprob | None, forced: bool) -> None:
+        """Hand on a token that is on the tape. `_settle` must follow before the next one."""
+        raise NotImplementedError
+
+    def _keeps_end_token(self) -> bool:
+        return False
+
+    def _over(self) -> bool:
+        constraint = None if self._stops.stopped_by else self._current_constraint()
+        if self._stops.stopped_by or (constraint and constraint.finished and self._may_end()):
+            self._finish("stop")
+        # With max_tokens=0 the prompt is still computed, which warms the cache.
+        elif self._count >= self._limit:
+            if not self._count and self.tape.pending:
+                return True
+            self._finish("length")
+        elif len(self.tape.tokens) >= self._setting.context_size:
+            if self.terms.shift is None:
+                self._finish("full")
+            else:
+                self._drop_draft()
+                self._shift()
+                self._restart_drafter()
+        return self.done
+
+    def _may_end(self) -> bool:
+        return not self._keeps_end_token()
+
+    def _finish(self, reason: Reason) -> None:
+        self.done, self._reason = True, reason
+
+    def _current_constraint(self) -> Constraint | None:
+        if not self._asked and self.plan.constraint:
+            self._constraint, self._asked = self.plan.constraint(), True
+        return self._constraint
+
+    def _sample(
+        self, row: Logits, constraint: Constraint | None
+    ) -> tuple[Choice, TokenLogprob | None]:
+        plan = self.plan
+        choice = choose(
+            row,
+            plan.sampling,
+            self.tape.tokens,
+            len(self.output),
+            self._setting.vocabulary.piece,
+            constraint=constraint,
+            confidence=plan.confidence,
+            probabilities=plan.probabilities,
+        )
+        wanted = plan.logprobs is not None
+        return choice, token_logprob(row, choice.token, plan.logprobs or 0) if wanted else None
+
+    def _checked_forced(self, token: int) -> Choice:
+        plan = self.plan
+        if plan.sampling.bias and plan.sampling.bias().get(token) == -math.inf:
+            raise GrammarError(f"logit_bias bans token {token}, the only one the grammar allows.")
+        self._setting.stats.forced_tokens += 1
+        return Choice(
+            token, 1.0 if plan.confidence else None, {token: 1.0} if plan.probabilities else None
+        )
+
+    def _commit(self, choice: Choice, logprob: TokenLogprob | None, *, forced: bool) -> None:
+        token = choice.token
+        self._first_token_at = self._first_token_at or time.monotonic()
+        agreed = bool(self._ahead) and self._ahead[0] == token
+        if self._ahead:
+            self._ahead.popleft()
+            self._tally("accepted" if agreed else "refuted", 1)
+        if token in self._setting.vocabulary.end_tokens and not self._keeps_end_token():
+            self._finish("stop")
+            return
+        if agreed:
+            self._rows.popleft()
+            self.tape.reached = max(self.tape.reached, len(self.tape.tokens) + 1)
+        else:
+            self._drop_draft()
+        self.tape.extend([token])
+        self.output.append(token)
+        self._count += 1
+        self.tape.meter.output_tokens += 1
+        self._setting.stats.generated_tokens += 1
+        self._deliver(choice, logprob, forced)
+
+    def _settle(self, token: int, forced: bool) -> str:
+        """Let the grammar, the stop strings and the drafter see a token. Returns its text."""
+        if self._constraint:
+            self._constraint.advance(token)
+        self._asked = False
+        if self.drafter:
+            self.drafter.extend(token, forced)
+        text = self._stops.feed(self._setting.vocabulary.piece(token, special=self.plan.special))
+        self._texts.append(text)
+        return text
+
+    def _drop_draft(self) -> None:
+        self._tally("unused", len(self._ahead))
+        self._ahead.clear()
+        self._rows.clear()
+        if self.tape.computed > len(self.tape.tokens):
+            self._setting.memory.rewind(self.tape, len(self.tape.tokens))
+
+    def _tally(self, kind: str, count: int) -> None:
+        if self._certain:
+            self._setting.stats.forced_tokens += count * (kind == "accepted")
+        elif count:
+            for drafts in (self._drafts, self._setting.stats.drafts):
+                setattr(drafts, kind, getattr(drafts, kind) + count)
+
+    def _take_all_input(self) -> None:
+        self._take_input()
+        while self._taken < len(self._input):
+            self._shift()
+            self._take_input()
+
+    def _restart_drafter(self) -> None:
+        if self.drafter:
+            self.drafter.reset(self.tape.tokens)

@@ -1,0 +1,159 @@
+"""One operation that needs the model: tokens go onto a tape, and results come off it."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from llamaloom.engine.jobs.mailbox import Mailbox
+from llamaloom.engine.kv.memory import Memory
+from llamaloom.engine.kv.shift import Shift, ranges_to_drop
+from llamaloom.engine.kv.tape import Key, Tape
+from llamaloom.errors import ContextOverflowError
+from llamaloom.events import ShiftEvent
+from llamaloom.stats import Stats
+from llamaloom.vocabulary import Logits, Vocabulary
+
+_R = TypeVar("_R")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all the jobs of a context work with."""
+
+    memory: Memory
+    vocabulary: Vocabulary
+    context_size: int
+    stats: Stats = field(default_factory=Stats)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The options that every kind of job has."""
+
+    priority: int = 0
+    timeout: float | None = None
+    shift: Shift | None = None
+    key: Key = field(default_factory=Key)
+
+
+def overflow_error(count: int, size: int, *, generating: bool) -> ContextOverflowError:
+    """The error for input that does not fit."""
+    full = ", which leaves no room to generate" if generating and count == size else ""
+    return ContextOverflowError(
+        f"The prompt has {count:,} tokens but the context holds {size:,}{full}. "
+        'Raise context_size or pass overflow="shift".'
+    )
+
+
+class Job(Generic[_R]):
+    """Built on any thread; from `begin` on, only the engine's thread touches it.
+
+    A job without a tape of the user's is `pooled`: it gets its state from the prefix cache and
+    leaves it there.
+    """
+
+    generating = False
+    streaming = False
+    # The least common prefix, in tokens, for which it waits for another job to compute it.
+    patience = 4
+
+    def __init__(
+        self, setting: Setting, tokens: list[int], terms: Terms, tape: Tape | None = None
+    ) -> None:
+        self.id = 0
+        self.terms = terms
+        self.pooled = tape is None
+        self.tape = tape or Tape(key=terms.key)
+        self.mailbox: Mailbox[Any, _R] = Mailbox()
+        self.created = time.monotonic()
+        self.deadline = math.inf if terms.timeout is None else self.created + terms.timeout
+        self.added = False
+        self.done = False
+        self.error: BaseException | None = None
+        self.cached: int | None = None
+        self.dropped = 0
+        # Positions at which a batch stops, so that a checkpoint can be taken there.
+        self.marks: set[int] = set()
+        self.input_length = len(tokens)
+        self._setting = setting
+        self._input = tokens
+        self._taken = 0
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Lower goes first."""
+        return -self.terms.priority, self.id
+
+    @property
+    def blocked(self) -> bool:
+        """Whether it waits for its reader."""
+        return False
+
+    @property
+    def reusable(self) -> int:
+        """The leading tokens whose logits it does not need."""
+        return len(self.tape.tokens) - 1
+
+    @property
+    def expected_output(self) -> int:
+        """The cells to plan on for tokens that it has yet to make."""
+        return 0
+
+    def begin(self) -> None:
+        """Put the input on the tape."""
+        raise NotImplementedError
+
+    def outputs(self, start: int, end: int) -> Sequence[int]:
+        """The positions in that range whose logits it needs."""
+        raise NotImplementedError
+
+    def consume(self, rows: Logits, draft: list[int]) -> None:
+        """Take the logits of a step. They are valid only during this call."""
+        raise NotImplementedError
+
+    def end(self) -> None:
+        """Leave the tape in order, whether the job succeeded or not."""
+
+    def result(self) -> _R:
+        """The outcome of a job that is done."""
+        raise NotImplementedError
+
+    def fail(self, error: BaseException) -> None:
+        """End this job, and no other."""
+        self.done, self.error = True, self.error or error
+
+    def _accept(self, *, generating: bool) -> None:
+        tape, size = self.tape, self._setting.context_size
+        count = len(tape.tokens) + len(self._input)
+        if self.terms.shift is None and count + generating > size:
+            raise overflow_error(count, size, generating=generating)
+        if tape.key != self.terms.key:
+            self._setting.memory.rewind(tape, 0)
+            tape.key, tape.logits = self.terms.key, None
+        tape.meter.input_tokens += len(self._input)
+        self._setting.stats.prompt_tokens += len(self._input)
+
+    def _take_input(self) -> None:
+        """Move as much input to the tape as fits."""
+        room = self._setting.context_size - len(self.tape.tokens)
+        chunk = self._input[self._taken : self._taken + room]
+        self.tape.extend(chunk)
+        self._taken += len(chunk)
+
+    def _shift(self) -> None:
+        assert self.terms.shift
+        ranges = ranges_to_drop(self.terms.shift, self.tape.tokens, self._setting.vocabulary.bos)
+        self._setting.memory.erase(self.tape, ranges, shift=True)
+        count = sum(end - start for start, end in ranges)
+        self.dropped += count
+        self.tape.meter.shifted_tokens += count
+        self.marks.clear()
+        self.mailbox.put(ShiftEvent(count))
+
+    def _need_last_logits(self) -> None:
+        if not self.tape.pending:
+            self._setting.memory.rewind(self.tape, len(self.tape.tokens) - 1)

@@ -1,0 +1,64 @@
+"""Saved points for memory that cannot rewind: a sliding window or a recurrent state."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llamaloom import checks
+from llamaloom.vocabulary import Logits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoints:
+    """When a sequence takes checkpoints, and how many it keeps.
+
+    One is taken every `interval` tokens (None for never). Past `max_count` or `max_bytes`,
+    those that lie closest to an earlier one are dropped.
+    """
+
+    interval: int | None = 8192
+    max_count: int = 32
+    max_bytes: int = 1 << 30
+
+    def __post_init__(self) -> None:
+        if self.interval is not None:
+            checks.integer("interval", self.interval, 1)
+        checks.integer("max_count", self.max_count, 0)
+        checks.integer("max_bytes", self.max_bytes, 0)
+
+
+class Checkpoint(NamedTuple):
+    """The part of the state that cannot rewind, after the first `length` tokens."""
+
+    length: int
+    state: bytearray
+    # The logits there, if they were at hand: going on from this very point then computes nothing.
+    logits: Logits | None = None
+
+
+def nearest(held: Sequence[Checkpoint], length: int) -> Checkpoint | None:
+    """The last checkpoint at or before `length`. `held` is in order."""
+    return next((point for point in reversed(held) if point.length <= length), None)
+
+
+def with_added(
+    held: Sequence[Checkpoint], new: Checkpoint, limits: Checkpoints
+) -> tuple[Checkpoint, ...]:
+    """Add the newest checkpoint, and thin the others out to fit `limits`."""
+    kept = [*(point for point in held if point.length < new.length), new]
+    while kept and (len(kept) > limits.max_count or total_bytes(kept) > limits.max_bytes):
+        # Rollbacks are mostly short, so a gap matters less the further back it lies.
+        starts = [0, *(point.length for point in kept)]
+        loss = [
+            (point.length - start) / (new.length - point.length)
+            for start, point in zip(starts, kept[:-1], strict=False)
+        ]
+        del kept[loss.index(min(loss)) if loss else 0]
+    return tuple(kept)
+
+
+def total_bytes(held: Sequence[Checkpoint]) -> int:
+    """The memory that the checkpoints take."""
+    return sum(len(point.state) for point in held)

@@ -1,0 +1,232 @@
+"""Every change to the state behind a tape, kept in step with the ledger.
+
+Nothing here computes. Where state cannot be kept, `computed` falls, and the next step replays.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from llamaloom.engine.backend import Backend
+from llamaloom.engine.kv.checkpoints import Checkpoint, nearest, with_added
+from llamaloom.engine.kv.ledger import Ledger
+from llamaloom.engine.kv.shift import Range
+from llamaloom.engine.kv.tape import Parked, Tape
+
+_GROWTH = 1.5
+
+
+class Memory:
+    """The slots and cells of one backend."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.ledger = Ledger()
+        self.residents: dict[int, Tape] = {}
+        self.rewinds = not (backend.recurrent or backend.window)
+        self._free = list(range(backend.slots))
+        self._clock = itertools.count(1)
+
+    @property
+    def has_slot(self) -> bool:
+        """Whether a slot is free."""
+        return bool(self._free)
+
+    def spare_cells(self) -> int:
+        """The allocated cells that are free."""
+        return self.backend.cells - self.ledger.used if self.backend.has_cells else 1 << 30
+
+    def reserve(self, cells: int) -> bool:
+        """Whether `cells` are free, after growing the pool if it may still grow."""
+        backend = self.backend
+        if cells > self.spare_cells() and backend.cells < backend.pool_size:
+            wanted = max(self.ledger.used + cells, int(backend.cells * _GROWTH))
+            if not backend.grow(wanted):
+                for tape in self.residents.values():
+                    self.rewind(tape, 0)
+        return cells <= self.spare_cells()
+
+    def touch(self, tape: Tape) -> None:
+        """Make `tape` the most recently used."""
+        tape.used_at = next(self._clock)
+
+    def attach(self, tape: Tape) -> None:
+        """Give `tape` a free slot, and bring back its parked state if there is room for it."""
+        self.touch(tape)
+        if tape.slot is not None:
+            return
+        parked, tape.parked = tape.parked, None
+        fits = parked is not None and self.reserve(parked.length)
+        slot = self._take_slot(tape)
+        wanted, tape.computed = tape.computed, 0
+        if parked and fits and self.backend.load(slot, parked.state, parked.length):
+            self.advance(tape, parked.length)
+        self.rewind(tape, min(wanted, tape.computed))
+
+    def park(self, tape: Tape) -> None:
+        """Move the state of `tape` to host memory, which frees its slot and cells."""
+        if tape.slot is not None:
+            tape.parked = self.snapshot(tape)
+            self._leave_slot(tape)
+
+    def release(self, tape: Tape) -> None:
+        """Drop the state of `tape`. Its tokens stay."""
+        self.rewind(tape, 0)
+        self._leave_slot(tape)
+
+    def snapshot(self, tape: Tape) -> Parked | None:
+        """The state of `tape`, in host memory."""
+        if tape.slot is None or not tape.computed:
+            return tape.parked
+        return Parked(tape.computed, self.backend.save(tape.slot))
+
+    def advance(self, tape: Tape, count: int) -> None:
+        """Note that the backend holds `count` more positions of `tape`."""
+        assert tape.slot is not None
+        self.ledger.append(tape.slot, count)
+        tape.computed += count
+
+    def share(self, source: Tape, target: Tape, length: int) -> None:
+        """Give `target`, which has no state, what can be had of the first `length` of `source`."""
+        target.computed, target.parked = source.computed, source.parked
+        target.checkpoints, target.shifted_from = source.checkpoints, source.shifted_from
+        if source.slot is not None:
+            slot = self._take_slot(target)
+            self.backend.copy(source.slot, slot)
+            self.ledger.copy(source.slot, slot)
+        self.touch(source)
+        self.rewind(target, length)
+
+    def fork(self, source: Tape, target: Tape) -> None:
+        """Make `target` the same as `source`, but for its meter and its limits."""
+        self.release(target)
+        self.share(source, target, source.computed)
+        target.tokens, target.key = list(source.tokens), source.key
+        target.logits, target.reached = source.logits, source.reached
+        points, target.checkpoints = target.checkpoints, ()
+        for point in points:
+            target.checkpoints = with_added(target.checkpoints, point, target.limits)
+
+    def reachable(self, tape: Tape, length: int) -> int:
+        """The positions that `rewind` would keep."""
+        if self.rewinds or length >= tape.computed:
+            return min(length, tape.computed)
+        if tape.slot is not None and self.backend.can_truncate(tape.slot, length):
+            return length
+        if tape.parked and not self.may_stick(tape.parked.length):
+            return length
+        point = nearest(tape.checkpoints, length)
+        return point.length if point else 0
+
+    def may_stick(self, length: int) -> bool:
+        """Whether a tape of `length` positions may be unable to rewind."""
+        return self.backend.recurrent or 0 < self.backend.window < length
+
+    def rewind(self, tape: Tape, length: int) -> None:
+        """Keep the state of at most `length` positions."""
+        if length < tape.computed:
+            tape.computed = length if tape.slot is None else self._cut(tape, tape.slot, length)
+        length = min(length, tape.computed)
+        if not length:
+            tape.parked = None
+        if tape.checkpoints and tape.checkpoints[-1].length > length:
+            tape.checkpoints = tuple(p for p in tape.checkpoints if p.length <= length)
+        if tape.undo and tape.undo.length > length:
+            tape.undo = None
+        if tape.shifted_from is not None and length <= tape.shifted_from:
+            tape.shifted_from = None
+
+    def checkpoint(self, tape: Tape) -> None:
+        """Keep a point to come back to, if the memory needs one and there is none here yet."""
+        if self.rewinds or tape.slot is None or not 0 < tape.computed <= len(tape.tokens):
+            return
+        logits = None if tape.pending else tape.logits
+        last = tape.checkpoints[-1] if tape.checkpoints else None
+        if last is None or last.length < tape.computed:
+            last = self.point(tape)
+        elif logits is None:
+            return
+        tape.checkpoints = with_added(tape.checkpoints, last._replace(logits=logits), tape.limits)
+
+    def point(self, tape: Tape) -> Checkpoint:
+        """The part of the state that cannot rewind."""
+        assert tape.slot is not None
+        return Checkpoint(tape.computed, self.backend.save(tape.slot, partial=True))
+
+    def erase(self, tape: Tape, ranges: Sequence[Range], *, shift: bool = False) -> None:
+        """Remove ranges that are in order. With `shift`, later cells are moved if they can be."""
+        if not ranges:
+            return
+        if ranges[-1][1] >= len(tape.tokens):
+            self.rewind(tape, ranges[-1][0])
+        inside = [(start, end) for start, end in ranges if end < tape.computed]
+        first = ranges[0][0]
+        if shift and inside and self._movable(tape, first):
+            if len(inside) < len(ranges):
+                self.rewind(tape, ranges[len(inside)][0])
+            self._shift(tape, inside)
+        else:
+            self.rewind(tape, first)
+        tokens = list(tape.tokens)
+        for start, end in reversed(ranges):
+            del tokens[start:end]
+            tape.reached -= max(0, min(end, tape.reached) - start)
+        last = tape.checkpoints[-1] if tape.checkpoints else None
+        tape.tokens = tokens
+        tape.logits = last.logits if last and last.length == len(tokens) else None
+
+    def _movable(self, tape: Tape, start: int) -> bool:
+        if tape.slot is None or not self.backend.can_shift(tape.slot):
+            return False
+        # Positions belong to cells, so a shift would also move every tape that shares them.
+        if (shared := self.ledger.shared_length(tape.slot)) > start:
+            length = tape.computed
+            if self.may_stick(length) or not self.reserve(shared):
+                return False
+            self.park(tape)
+            self.attach(tape)
+            return tape.computed == length
+        return True
+
+    def _shift(self, tape: Tape, ranges: Sequence[Range]) -> None:
+        assert tape.slot is not None
+        for start, end in reversed(ranges):
+            self.backend.shift(tape.slot, start, end)
+            tape.computed -= end - start
+        self.ledger.truncate(tape.slot, tape.computed)
+        first = ranges[0][0]
+        tape.shifted_from = first if tape.shifted_from is None else min(first, tape.shifted_from)
+        tape.checkpoints = tuple(p for p in tape.checkpoints if p.length <= first)
+        tape.undo = None
+
+    def _cut(self, tape: Tape, slot: int, length: int) -> int:
+        if length and not self.backend.truncate(slot, length):
+            undo = [tape.undo] if tape.undo else []
+            point = nearest(sorted([*tape.checkpoints, *undo], key=lambda p: p.length), length)
+            restored = point and self.backend.load(slot, point.state, point.length, partial=True)
+            length = point.length if point and restored else 0
+        if not length:
+            self.backend.clear(slot)
+        self.ledger.truncate(slot, length)
+        return length
+
+    def _take_slot(self, tape: Tape) -> int:
+        slot = tape.slot = heapq.heappop(self._free)
+        self.residents[slot] = tape
+        return slot
+
+    def _leave_slot(self, tape: Tape) -> None:
+        if (slot := tape.slot) is not None:
+            self.backend.clear(slot)
+            self.ledger.truncate(slot, 0)
+            del self.residents[slot]
+            heapq.heappush(self._free, slot)
+            tape.slot = None
+
+    def detached_copy(self, tape: Tape) -> Tape:
+        """A copy of `tape` that lives in host memory and that the engine will not change."""
+        parked = self.snapshot(tape)
+        return replace(tape, tokens=list(tape.tokens), slot=None, parked=parked, undo=None)

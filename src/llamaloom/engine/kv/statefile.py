@@ -1,0 +1,192 @@
+"""A tape on disk. docs/sequences.md describes the format."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from llamaloom.engine.kv.checkpoints import Checkpoint
+from llamaloom.engine.kv.tape import Parked, Tape
+from llamaloom.errors import StateError
+from llamaloom.host.files import written_atomically
+from llamaloom.vocabulary import Logits
+
+VERSION = 1
+_MAGIC = b"LLOOMSEQ"
+_PREFIX = struct.Struct("<8sIQ")
+_DIGEST_BYTES = 32
+_NAMES = {
+    "weights": "other weights",
+    "adapters": "other adapters or scales",
+    "key_type": "another key_type",
+    "value_type": "another value_type",
+}
+_Count = Annotated[int, Field(ge=0)]
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A file must match `model`. If it does not match `engine`, only its tokens are used."""
+
+    model: Mapping[str, Any]
+    engine: Mapping[str, Any]
+    vocabulary_size: int
+    context_size: int
+
+
+class _Part(BaseModel):
+    """Native state of `length` positions, then perhaps logits, with their sizes in bytes."""
+
+    model_config = ConfigDict(strict=True)
+    length: _Count
+    state: _Count
+    logits: _Count
+
+
+class _Header(BaseModel):
+    model_config = ConfigDict(strict=True)
+    model: dict[str, Any]
+    engine: dict[str, Any]
+    tokens: list[_Count]
+    computed: _Count
+    shifted_from: _Count | None
+    main: _Part
+    checkpoints: list[_Part]
+
+
+def write(path: Path, tape: Tape, identity: Identity) -> None:
+    """Write a tape that is in host memory, whole or not at all."""
+    try:
+        with written_atomically(path) as temporary, temporary.open("wb") as file:
+            dump(file, tape, identity)
+    except OSError as error:
+        raise StateError(f"{path} cannot be written: {error.strerror}.") from error
+
+
+def dump(file: BinaryIO, tape: Tape, identity: Identity) -> None:
+    """`write`, to an open file."""
+    parked = tape.parked or Parked(0, bytearray())
+    points = [Checkpoint(parked.length, parked.state, tape.logits), *tape.checkpoints]
+    blobs = [(point.state, _logit_bytes(point.logits)) for point in points]
+    main, *checkpoints = (
+        _Part(length=point.length, state=len(state), logits=len(logits))
+        for point, (state, logits) in zip(points, blobs, strict=True)
+    )
+    header = _Header(
+        model=dict(identity.model),
+        engine=dict(identity.engine),
+        tokens=tape.tokens,
+        computed=min(tape.computed, len(tape.tokens)),
+        shifted_from=tape.shifted_from,
+        main=main,
+        checkpoints=checkpoints,
+    )
+    text = header.model_dump_json().encode()
+    digest = hashlib.sha256()
+    for block in (_PREFIX.pack(_MAGIC, VERSION, len(text)), text, *(b for p in blobs for b in p)):
+        digest.update(block)
+        file.write(block)
+    file.write(digest.digest())
+
+
+def read(path: Path, identity: Identity) -> Tape:
+    """Read and verify a file. Raises `StateError` with the cause."""
+    try:
+        with path.open("rb") as file:
+            return parse(file, str(path), identity)
+    except OSError as error:
+        raise StateError(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def parse(file: BinaryIO, path: str, identity: Identity) -> Tape:
+    """`read`, from the position of an open file to its end."""
+    header, blobs = _verified(file, path)
+    for name, value in json.loads(json.dumps(identity.model)).items():
+        if header.model.get(name) != value:
+            raise StateError(
+                f"{path} was saved with {_NAMES[name]}, so its state does not fit. "
+                "Load it with the model and settings that saved it."
+            )
+    if not _consistent(header, identity.vocabulary_size):
+        raise _damaged(path, "its header contradicts itself")
+    if (count := max(len(header.tokens), header.main.length)) > identity.context_size:
+        raise StateError(
+            f"{path} has {count:,} tokens but the context holds {identity.context_size:,}. "
+            "Raise context_size."
+        )
+    if header.engine != identity.engine:
+        return Tape(header.tokens, reached=header.computed)
+    main, *checkpoints = (
+        Checkpoint(part.length, state, np.frombuffer(logits, "<f4") if logits else None)
+        for part, (state, logits) in zip([header.main, *header.checkpoints], blobs, strict=True)
+    )
+    return Tape(
+        header.tokens,
+        computed=header.computed,
+        parked=Parked(main.length, main.state) if header.computed else None,
+        checkpoints=tuple(checkpoints),
+        logits=main.logits,
+        shifted_from=header.shifted_from,
+        reached=header.computed,
+    )
+
+
+def _verified(file: BinaryIO, path: str) -> tuple[_Header, list[tuple[bytearray, bytearray]]]:
+    start, size = file.tell(), file.seek(0, os.SEEK_END)
+    file.seek(start)
+    digest = hashlib.sha256()
+
+    def take(count: int) -> bytearray:
+        if count > size - file.tell() - _DIGEST_BYTES:
+            raise _damaged(path, "it is cut short")
+        block = bytearray(count)
+        file.readinto(block)  # type: ignore[attr-defined]
+        digest.update(block)
+        return block
+
+    if file.read(len(_MAGIC)) != _MAGIC:
+        raise StateError(f"{path} is not a llamaloom state file, or its start is damaged.")
+    file.seek(start)
+    _, version, length = _PREFIX.unpack(take(_PREFIX.size))
+    if version != VERSION:
+        raise StateError(
+            f"{path} has format version {version}, and this llamaloom reads version {VERSION}. "
+            "Upgrade llamaloom, unless the file is damaged."
+        )
+    try:
+        header = _Header.model_validate_json(take(length))
+    except ValidationError:
+        raise _damaged(path, "its header cannot be read") from None
+    blobs = [(take(part.state), take(part.logits)) for part in (header.main, *header.checkpoints)]
+    if file.read(_DIGEST_BYTES + 1) != digest.digest():
+        raise _damaged(path, "its checksum is wrong")
+    return header, blobs
+
+
+def _consistent(header: _Header, vocabulary_size: int) -> bool:
+    lengths = [part.length for part in header.checkpoints]
+    return (
+        max(header.tokens, default=0) < vocabulary_size
+        and header.computed <= min(len(header.tokens), header.main.length)
+        and lengths == sorted(set(lengths))
+        and all(0 < part.length <= header.computed and part.state for part in header.checkpoints)
+        and (header.main.state > 0 or not header.computed)
+        and all(p.logits in (0, 4 * vocabulary_size) for p in (header.main, *header.checkpoints))
+    )
+
+
+def _damaged(path: str, cause: str) -> StateError:
+    return StateError(f"{path} is damaged: {cause}. Save the state again.")
+
+
+def _logit_bytes(logits: Logits | None) -> bytes:
+    return b"" if logits is None else logits.astype("<f4").tobytes()

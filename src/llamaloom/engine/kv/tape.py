@@ -1,0 +1,71 @@
+"""One line of tokens, and how much of it the model has computed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from llamaloom.engine.backend import Adapters
+from llamaloom.engine.kv.checkpoints import Checkpoint, Checkpoints
+from llamaloom.stats import Meter
+from llamaloom.vocabulary import Logits
+
+
+class Key(NamedTuple):
+    """State is shared only between tapes with the same key."""
+
+    adapters: Adapters = ()
+    salt: str = ""
+
+
+class Parked(NamedTuple):
+    """A slot's whole state, of `length` positions, in host memory."""
+
+    length: int
+    state: bytearray
+
+
+@dataclass(eq=False)
+class Tape:
+    """A user's sequence, a running request or a cached prefix.
+
+    The first `computed` positions are in `slot`, or in `parked`. While a draft is being verified,
+    they run past `tokens`.
+    """
+
+    tokens: list[int] = field(default_factory=list)
+    key: Key = field(default_factory=Key)
+    limits: Checkpoints = field(default_factory=Checkpoints)
+    computed: int = 0
+    slot: int | None = None
+    parked: Parked | None = None
+    checkpoints: tuple[Checkpoint, ...] = ()
+    # The state before the draft in hand, on memory that could not otherwise take it back.
+    undo: Checkpoint | None = None
+    # The logits after the last token, if they are known.
+    logits: Logits | None = None
+    # Cells from this position on were moved, or computed on top of moved ones.
+    shifted_from: int | None = None
+    # The leading tokens that have been computed at some time: doing so again is a replay.
+    reached: int = 0
+    used_at: int = 0
+    # Whether a request is known to be coming back for it.
+    awaited: bool = False
+    meter: Meter = field(default_factory=Meter)
+
+    @property
+    def pending(self) -> int:
+        """The tokens not computed yet."""
+        return max(0, len(self.tokens) - self.computed)
+
+    @property
+    def exact(self) -> int:
+        """The leading tokens whose state is what a fresh context would compute."""
+        length = min(self.computed, len(self.tokens))
+        return length if self.shifted_from is None else min(length, self.shifted_from)
+
+    def extend(self, tokens: list[int]) -> None:
+        """Append tokens, to be computed later."""
+        if tokens:
+            self.tokens += tokens
+            self.logits = None

@@ -1,0 +1,217 @@
+"""Picks a token. The choice depends only on the seed, the output position and the tokens held."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamaloom import checks
+from llamaloom.engine.sampling.constraint import Constraint
+from llamaloom.engine.sampling.penalties import Dry, penalise_counts, penalise_repeats
+from llamaloom.errors import GrammarError, InputError, ModelError
+from llamaloom.events import TokenLogprob
+from llamaloom.vocabulary import Logits
+
+LogitsProcessor = Callable[[list[int], Logits], Any]
+_Ids = NDArray[np.intp]
+_Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Xtc:
+    """With chance `probability`, drop every token at or above `threshold` but the least likely."""
+
+    probability: float = 0.5
+    threshold: float = 0.1
+
+    def __post_init__(self) -> None:
+        checks.number("xtc probability", self.probability, 0, 1)
+        checks.number("xtc threshold", self.threshold, 0, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """Checked options. The functions are asked at each token, and return checked ids."""
+
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 40
+    top_p: float = 0.95
+    min_p: float = 0.0
+    repeat_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    penalty_window: int | Literal["output"] = 64
+    penalty_tokens: Callable[[], Sequence[int]] | None = None
+    dry: Dry | None = None
+    xtc: Xtc | None = None
+    bias: Callable[[], Mapping[int, float]] | None = None
+    banned: tuple[int, ...] = ()
+    processor: LogitsProcessor | None = None
+
+
+class Choice(NamedTuple):
+    """A token, and on request the distribution that it was drawn from, likeliest first."""
+
+    token: int
+    confidence: float | None = None
+    probabilities: dict[int, float] | None = None
+
+
+def choose(
+    raw: Logits,
+    options: Sampling,
+    tokens: list[int],
+    position: int,
+    piece: Callable[[int], bytes],
+    *,
+    constraint: Constraint | None = None,
+    confidence: bool = False,
+    probabilities: bool = False,
+) -> Choice:
+    """Pick output number `position`, which follows `tokens`. `raw` is left as it is."""
+    logits = _adjusted(raw, options, tokens, position, piece)
+    greedy = options.temperature == 0
+    plain = greedy and not (confidence or probabilities)
+    best = int(logits.argmax())
+    # The best token usually passes, and asking about one costs far less than a mask.
+    mask = constraint.mask() if constraint and not (plain and constraint.allows(best)) else None
+    if mask is not None:
+        logits = np.where(mask, logits, np.float32(-np.inf))
+        best = int(logits.argmax())
+    _check_best(float(logits[best]), raw, constrained=mask is not None)
+    if plain:
+        return Choice(_joined(best, logits, constraint))
+    if greedy:
+        ids = np.flatnonzero(logits > -np.inf)
+        weights, token = _softmax(logits[ids]), best
+    else:
+        ids = _candidates(logits, options, position)
+        weights = _softmax(logits[ids], options.temperature)
+        cumulative = weights.cumsum()
+        draw = _uniform(options.seed, position, "token") * cumulative[-1]
+        token = int(ids[cumulative.searchsorted(draw, side="right")])
+    order = np.argsort(-weights, kind="stable") if probabilities else None
+    return Choice(
+        _joined(token, logits, constraint),
+        float(weights[ids.searchsorted(token)]) if confidence else None,
+        None
+        if order is None
+        else dict(zip(*(a[order].tolist() for a in (ids, weights)), strict=True)),
+    )
+
+
+def log_normaliser(raw: Logits) -> float:
+    """What to subtract from a row of logits to get log-probabilities."""
+    peak = raw.max()
+    _check_best(float(peak), raw, constrained=False)
+    return float(peak) + math.log(np.exp(raw - peak).sum(dtype=np.float64))
+
+
+def token_logprob(raw: Logits, token: int, top: int) -> TokenLogprob:
+    """The raw log-probabilities of `token` and of the `top` likeliest tokens."""
+    shift = log_normaliser(raw)
+    best = tuple((i, float(raw[i]) - shift) for i in likeliest(raw, top))
+    return TokenLogprob(token, float(raw[token]) - shift, best)
+
+
+def likeliest(raw: Logits, count: int) -> list[int]:
+    """The `count` tokens with the highest logits, best first."""
+    return list(map(int, _best(raw, count))) if count else []
+
+
+def _joined(token: int, logits: Logits, constraint: Constraint | None) -> int:
+    join = getattr(constraint, "joined", None)
+    longer: int = join(token) if join else token
+    return longer if logits[longer] > -np.inf else token
+
+
+def _adjusted(
+    raw: Logits, options: Sampling, tokens: list[int], position: int, piece: Callable[[int], bytes]
+) -> Logits:
+    counts = (options.repeat_penalty, options.presence_penalty, options.frequency_penalty)
+    penalised = counts != (1.0, 0.0, 0.0)
+    if not (penalised or options.dry or options.bias or options.banned or options.processor):
+        return raw
+    logits = raw.copy()
+    if options.bias and (bias := options.bias()):
+        logits[list(bias)] += np.fromiter(bias.values(), np.float32)
+    if penalised:
+        window = position if options.penalty_window == "output" else options.penalty_window
+        recent = tokens[max(0, len(tokens) - window) :]
+        penalise_counts(
+            logits, options.penalty_tokens() if options.penalty_tokens else recent, *counts
+        )
+    if options.dry:
+        penalise_repeats(logits, tokens, options.dry, piece)
+    if options.processor and (given := options.processor(list(tokens), logits)) is not None:
+        if np.shape(given) != raw.shape:
+            raise InputError(
+                f"logits_processor returned the shape {np.shape(given)}, not {raw.shape}."
+            )
+        logits = np.array(given, np.float32)
+    for token in options.banned:
+        logits[token] = -np.inf
+    return logits
+
+
+def _check_best(best: float, raw: Logits, *, constrained: bool) -> None:
+    if math.isfinite(best):
+        return
+    if not math.isfinite(raw.max()):
+        raise ModelError("The model's logits are not numbers: its weights or adapter are damaged.")
+    if best != -math.inf:
+        raise InputError(f"logits_processor or a penalty gave a logit of {best}.")
+    if constrained:
+        raise GrammarError("logit_bias or ignore_eos bans every token that the grammar allows.")
+    raise InputError("Every token is banned, by logit_bias or logits_processor.")
+
+
+def _candidates(logits: Logits, options: Sampling, position: int) -> _Ids:
+    """Apply top-k, top-p, min-p and XTC, before temperature as llama.cpp does.
+
+    The ids come back in order, so rounding that swaps two close tokens does not move the draw.
+    """
+    limited = 0 < options.top_k < len(logits)
+    ids = _best(logits, options.top_k) if limited else np.arange(len(logits))
+    if options.top_p < 1:
+        ids = ids[_nucleus(_softmax(logits[ids]), options.top_p)]
+    values = logits[ids]
+    floor = values.max() + math.log(options.min_p) if options.min_p else -np.inf
+    ids = ids[(values >= floor) & (values > -np.inf)]
+    if options.xtc and _uniform(options.seed, position, "xtc") < options.xtc.probability:
+        weights = _softmax(logits[ids])
+        likely = weights[weights >= options.xtc.threshold]
+        if len(likely) > 1:
+            ids = ids[weights <= likely.min()]
+    return np.sort(ids) if limited or options.top_p < 1 else ids
+
+
+def _nucleus(weights: _Floats, mass: float) -> _Ids:
+    # Together, the tokens under this bound weigh less than the tail, so they need no sorting.
+    heavy = np.flatnonzero(weights >= min((1 - mass) / len(weights), weights.max()))
+    order = heavy[np.argsort(-weights[heavy], kind="stable")]
+    return order[: int(weights[order].cumsum().searchsorted(mass)) + 1]
+
+
+def _best(logits: Logits, count: int) -> _Ids:
+    count = min(count, len(logits))
+    ids = np.argpartition(logits, -count)[-count:]
+    return ids[np.lexsort((ids, -logits[ids]))]
+
+
+def _softmax(logits: Logits, temperature: float = 1.0) -> _Floats:
+    weights = np.exp((logits - logits.max()).astype(np.float64) / max(temperature, 1e-30))
+    weights /= weights.sum()
+    return np.asarray(weights, np.float64)
+
+
+def _uniform(seed: int, position: int, purpose: str) -> float:
+    digest = hashlib.blake2b(f"{seed} {position} {purpose}".encode(), digest_size=6).digest()
+    return int.from_bytes(digest, "little") / (1 << 48)

@@ -1,0 +1,1 @@
+"""Drafters, and the decision of how much of a draft pays."""

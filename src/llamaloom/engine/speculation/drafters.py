@@ -1,0 +1,142 @@
+"""What one generation knows about the tokens that may come next."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from llamaloom.engine.jobs.generation import Drafter
+from llamaloom.engine.speculation.suffix import History, Match, SuffixMatcher
+from llamaloom.engine.speculation.throttle import HitRates
+from llamaloom.errors import InputError
+
+# The chance that a copy goes on, by the least length of the match, until it has been observed.
+_PRIORS = ((32, 0.96), (16, 0.92), (8, 0.8), (6, 0.65), (4, 0.5), (3, 0.4), (2, 0.28), (1, 0.12))
+# A copy that resumes where it broke off is as likely to go on as one this much longer.
+_RESUMED_BONUS = 6
+_LONGEST_DRAFT = 63
+_HOPELESS = 0.08
+
+
+class Predictor(Protocol):
+    """Guesses the tokens that follow. Its methods run on the engine's thread.
+
+    It may also have `reset(tokens)`, called when a generation starts or its context shifts;
+    `extend(tokens)`, called with new tokens; `stop()`, called when a generation ends; and
+    `close()`, called when its `LLM` or sequence closes.
+    """
+
+    def predict(self, tokens: list[int], limit: int) -> list[int]:
+        """Up to `limit` tokens that are likely to follow `tokens`."""
+
+
+class UserDrafter(Drafter):
+    """Runs a user's predictor."""
+
+    def __init__(self, predictor: Predictor, vocabulary_size: int) -> None:
+        self._predictor = predictor
+        self._size = vocabulary_size
+
+    def reset(self, tokens: list[int]) -> None:
+        call_hook(self._predictor, "reset", list(tokens))
+
+    def extend(self, token: int, forced: bool) -> None:
+        call_hook(self._predictor, "extend", [token])
+
+    def stop(self, output: list[int]) -> None:
+        call_hook(self._predictor, "stop")
+
+    def predict(self, tokens: list[int], limit: int) -> list[int]:
+        """The predictor's draft, checked."""
+        given: Iterable[Any] = self._predictor.predict(list(tokens), limit)
+        try:
+            draft = [operator.index(token) for token, _ in zip(given, range(limit), strict=False)]
+        except TypeError:
+            raise InputError(f"A predictor must return token ids, not {given!r:.80}.") from None
+        for token in draft:
+            if not 0 <= token < self._size:
+                raise InputError(
+                    f"The predictor returned token id {token}, which is outside the vocabulary, "
+                    f"0 to {self._size - 1}."
+                )
+        return draft
+
+
+class AutoDrafter(Drafter):
+    """The built-in predictors.
+
+    It learns from every token whether a draft would have been right, so declining to draft
+    costs no knowledge.
+    """
+
+    def __init__(self, history: History, rates: HitRates, style: object) -> None:
+        self._history = history
+        self._rates = rates
+        self._style = style
+        self._matcher: SuffixMatcher | None = None
+        self._tokens: list[int] = []
+        self._expected: list[int] = []
+
+    def reset(self, tokens: list[int]) -> None:
+        # Built on first use, so that a request in the queue costs no time or memory.
+        self._matcher, self._tokens, self._expected = None, list(tokens), []
+
+    def extend(self, token: int, forced: bool) -> None:
+        if self._expected:
+            hit = self._expected.pop(0) == token
+            self._rates.observe((self._style, "model"), hit)
+            self._expected = self._expected if hit else []
+        if forced and self._matcher is None:
+            self._tokens.append(token)
+            return
+        matcher = self._built()
+        if not forced and (match := matcher.match()).length:
+            kind, _ = self._kind(match, 0)
+            self._rates.observe(kind, match.continuation(1) == [token])
+        matcher.extend([token])
+
+    def stop(self, output: list[int]) -> None:
+        if output:
+            self._history.add(output)
+
+    def expect(self, draft: list[int]) -> None:
+        """Note the draft model's draft. Time spent on an empty one counts as a miss."""
+        self._expected = list(draft)
+        if not draft:
+            self._rates.observe((self._style, "model"), False)
+
+    def model_chance(self) -> float:
+        """The chance that the draft model's next token is right."""
+        return self._rates.rate((self._style, "model"), 0.7)
+
+    def suffix_draft(self, limit: int) -> tuple[list[int], list[float]]:
+        """What followed the longest match, and the chance that it is right up to each token."""
+        if not (match := self._built().match()).length:
+            return [], []
+        draft = match.continuation(min(limit, _LONGEST_DRAFT))
+        chance, chances = 1.0, []
+        for offset in range(len(draft)):
+            chance *= self._rates.rate(*self._kind(match, offset))
+            if chance < _HOPELESS:
+                break
+            chances.append(chance)
+        return draft[: len(chances)], chances
+
+    def _built(self) -> SuffixMatcher:
+        if self._matcher is None:
+            self._matcher = SuffixMatcher(self._history)
+            self._matcher.extend(self._tokens, output=False)
+            self._tokens = []
+        return self._matcher
+
+    def _kind(self, match: Match, offset: int) -> tuple[object, float]:
+        length = match.length + offset + _RESUMED_BONUS * match.resumed
+        least, prior = next(row for row in _PRIORS if length >= row[0])
+        return (self._style, match.from_history, match.resumed and length < 16, least), prior
+
+
+def call_hook(predictor: object, name: str, *args: Any) -> None:
+    """Call one of a predictor's optional methods."""
+    if hook := getattr(predictor, name, None):
+        hook(*args)

@@ -1,0 +1,1 @@
+"""Loads weights and assembles an engine from plain records. It never sees the public classes."""

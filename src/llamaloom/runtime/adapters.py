@@ -1,0 +1,96 @@
+"""LoRA adapters: loaded once for each model, and freed when nothing uses them."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn, TypeAlias
+
+from llamaloom import checks
+from llamaloom.engine.backend import Adapters
+from llamaloom.errors import InputError, ModelError
+from llamaloom.models.inspection import GGUFInfo, read_gguf
+from llamaloom.models.progress import OnProgress, Progress
+from llamaloom.native.adapter import load_adapter
+from llamaloom.native.handle import refuse_pickling
+from llamaloom.native.library import held_interrupts
+from llamaloom.native.model import NativeModel
+
+_One: TypeAlias = "str | os.PathLike[str] | Adapter"
+Lora: TypeAlias = "_One | Mapping[Any, float] | Iterable[_One | tuple[_One, float]]"
+
+
+class Adapter:
+    """A loaded GGUF adapter, from `Model.adapter`.
+
+    It stays loaded while you, a context, a request or a cached prefix refer to it.
+    """
+
+    def __init__(self, model: NativeModel, info: GGUFInfo) -> None:
+        self._info = info
+        with held_interrupts():
+            self._handle = load_adapter(model, info.paths[0])
+            weakref.finalize(self, self._handle.close).atexit = False
+
+    @property
+    def path(self) -> Path:
+        """The adapter's file."""
+        return self._info.paths[0]
+
+    def __repr__(self) -> str:
+        return f"Adapter({str(self.path)!r})"
+
+    def __reduce__(self) -> NoReturn:
+        refuse_pickling("adapter")
+
+
+class AdapterStore:
+    """The adapters of one model."""
+
+    def __init__(self, model: NativeModel, on_progress: OnProgress | None) -> None:
+        self._model = model
+        self._on_progress = on_progress
+        self._loaded: weakref.WeakValueDictionary[object, Adapter] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def load(self, path: object, on_progress: OnProgress | None = None) -> Adapter:
+        """The adapter in that file. A file that has changed is loaded again."""
+        if isinstance(path, Adapter):
+            if path not in self._loaded.values():
+                raise InputError(f"{path!r} was loaded for another Model. Pass its path instead.")
+            return path
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"An adapter is the path of a GGUF file, not {path!r:.80}.")
+        info = read_gguf(path)
+        if info.metadata.get("general.type") != "adapter":
+            raise ModelError(f"{info.paths[0]} is not a LoRA adapter.")
+        key = (info.paths[0].resolve(), info.stamps)
+        report = on_progress or self._on_progress or (lambda progress: None)
+        with self._lock:
+            if (adapter := self._loaded.get(key)) is None:
+                report(Progress("adapter", info.paths[0].name, 0, info.size))
+                adapter = self._loaded[key] = Adapter(self._model, info)
+                report(Progress("adapter", info.paths[0].name, info.size, info.size))
+        return adapter
+
+    def resolve(self, lora: Any) -> Adapters:
+        """Read a `lora=` argument. Equal effects give equal results, so that they share state."""
+        pair = isinstance(lora, tuple) and len(lora) == 2 and isinstance(lora[1], int | float)
+        if pair or isinstance(lora, str | bytes) or not isinstance(lora, Iterable):
+            lora = [lora]
+        scales: dict[Adapter, float] = {}
+        for item in lora.items() if isinstance(lora, Mapping) else lora:
+            source, scale = item if isinstance(item, tuple | list) and len(item) == 2 else (item, 1)
+            scale = checks.number("A LoRA scale", scale, -1000, 1000)
+            adapter = self.load(source)
+            scales[adapter] = scales.get(adapter, 0.0) + scale
+        used = ((adapter, scale) for adapter, scale in scales.items() if scale)
+        return tuple(sorted(used, key=lambda item: str(item[0].path)))
+
+    def close(self) -> None:
+        """Free every adapter, once no native context points at it."""
+        for adapter in list(self._loaded.values()):
+            adapter._handle.close()
