@@ -14,7 +14,7 @@ from tests.models.checkpoints import edit_json
 # It says what stage it is in, and holds still in its first import until it gets a line.
 CHILD = """
 import sys
-from llamaloom.api.sources import resolve
+from llamaloom.runtime.sources import resolve
 
 def report(progress):
     if progress.stage == "import" and progress.done:

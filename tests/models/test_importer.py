@@ -72,7 +72,7 @@ def test_peak_memory_stays_near_the_largest_tensor(cache, tmp_path, kind):
     large = write_llama(tmp_path / "large", width=512, layers=10, vocab_size=8192)
     script = f"""
 import re, sys
-from llamaloom.api.sources import resolve
+from llamaloom.runtime.sources import resolve
 for source in sys.argv[1:]:
     resolve(source + ":{kind}")
     print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
