@@ -111,8 +111,28 @@ def test_every_guess_is_reported():
 
 def test_another_script_is_not_mistaken_for_windows_1252():
     content = "id,text\n1,Привет\n".encode("cp1251")
-    assert data(content) == ["Line 2 is not valid UTF-8. Pass --encoding, or fix it."]
+    assert data(content) == [{"id": "1", "text": "Привет"}]
     assert data(content, encoding="cp1251") == [{"id": "1", "text": "Привет"}]
+
+
+@pytest.mark.parametrize(
+    "text", ["£5 each", "Tromsø", "naïve résumé", "œuvre", "5 µm", "perché è così", "don’t", "é"]
+)
+def test_one_short_windows_1252_cell_is_read_however_late_it_comes(text):
+    content = "id,text\n" + "1,plain\n" * 3000 + f"2,{text}\n"
+    assert data(content.encode("cp1252"))[-1] == {"id": "2", "text": text}
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("こんにちは世界", "shift_jis"), ("Καλημέρα κόσμε", "cp1253")]
+)
+def test_the_encoding_of_another_script_is_found(text, encoding):
+    assert data(f"id,text\n1,{text}\n".encode(encoding)) == [{"id": "1", "text": text}]
+
+
+def test_the_encoding_that_is_given_overrides_the_guess():
+    content = "id,text\n1,Łódź\n".encode("cp1250")
+    assert data(content, encoding="cp1250") == [{"id": "1", "text": "Łódź"}]
 
 
 def test_a_broken_byte_in_utf8_spoils_only_its_row():

@@ -4,24 +4,19 @@ from __future__ import annotations
 
 import codecs
 import io
+import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+
+import chardetng_py
 
 from llamaloom.errors import InputError
 
 MAX_LINE = 16 * 2**20
 """The most characters in a line or a cell."""
 
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
 _NOT_TEXT = {
     b"PK\x03\x04": "an Excel workbook or a ZIP archive. Save it as CSV, or unpack it",
     b"\xd0\xcf\x11\xe0": "an old Excel or Word file. Save it as CSV or plain text",
@@ -33,8 +28,9 @@ _NOT_TEXT = {
     b"\xfd7zXZ": "compressed with xz. Pipe it in through xzcat",
 }
 _UNDECODED = re.compile("[\ud800-\udfff]")
-# Western text has an accent here and there; other scripts have whole words of high bytes.
-_NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\x00\x81\x8d\x8f\x90\x9d]")
+# The detector takes a country as its prior. With none, a short Windows-1252 line such as "£5 each"
+# is often read as Central European; other scripts are still found with this one.
+_WESTERN = b"fr"
 
 # "surrogateescape" gives up on bytes under 128, which UTF-16 errors contain.
 codecs.register_error("llamaloom-mark", lambda error: ("\udcff", error.end))
@@ -57,7 +53,9 @@ def read_lines(
     for magic, kind in _NOT_TEXT.items():
         if head.startswith(magic):
             raise InputError(f"{name} is {kind}.")
-    known = _evident_encoding(head) or encoding
+    # A byte-order mark, or the zeros of a wide encoding, leave nothing to pick.
+    marked = json.detect_encoding(head)
+    known = encoding if marked == "utf-8" else marked
     try:
         text = io.TextIOWrapper(
             io.BufferedReader(_Replay(head, stream)),
@@ -67,46 +65,31 @@ def read_lines(
     except (LookupError, ValueError):
         raise InputError(f"{known!r} is not a text encoding. Try utf-8 or cp1252.") from None
 
-    seen_utf8 = seen_western = False
+    picked = None
     for number, line in enumerate(_bounded_lines(text, name), start=1):
         if line is None:
             yield Line(number, "", f"Line {number} has more than {MAX_LINE:,} characters.")
             continue
         # Files joined with cat keep their marks, and DOS ends a file with Ctrl-Z.
         line = line.lstrip("\ufeff").rstrip("\x1a")
-        if line.isascii():
-            yield Line(number, line)
-        elif not _UNDECODED.search(line):
-            seen_utf8 = True
-            yield Line(number, line)
-        elif not known and (seen_western or not seen_utf8) and (western := _as_western(line)):
-            if not seen_western:
+        if not (known or picked or line.isascii()):
+            picked = chardetng_py.detect(_raw(line) + b"\n", allow_utf8=True, tld=_WESTERN)
+            if picked != "UTF-8":
                 note(
-                    f"Line {number} of {name} is not UTF-8, so it is read as Windows-1252. "
-                    "Pass --encoding if that is wrong."
+                    f"Line {number} of {name} is not UTF-8, so it is read as "
+                    f"{picked[0].upper()}{picked[1:]}. Pass --encoding if that is wrong."
                 )
-            seen_western = True
-            yield Line(number, western)
+        if picked and _UNDECODED.search(line):
+            line = _raw(line).decode(picked, "llamaloom-mark")
+        if line.isascii() or not _UNDECODED.search(line):
+            yield Line(number, line)
         else:
-            fault = f"Line {number} is not valid {known or 'UTF-8'}. Pass --encoding, or fix it."
+            fault = f"Line {number} is not valid {known or picked}. Pass --encoding, or fix it."
             yield Line(number, _UNDECODED.sub("\ufffd", line), fault)
 
 
-def _evident_encoding(head: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0::2], head[1::2]
-    if len(head) >= 4 and all(even) and not any(odd):
-        return "utf-16-le"
-    if len(head) >= 4 and all(odd) and not any(even):
-        return "utf-16-be"
-    return None
-
-
-def _as_western(line: str) -> str | None:
-    raw = line.encode("utf-8", "surrogateescape")
-    return None if _NOT_WESTERN.search(raw) else raw.decode("cp1252")
+def _raw(line: str) -> bytes:
+    return line.encode("utf-8", "surrogateescape")
 
 
 def _bounded_lines(text: io.TextIOWrapper, name: str) -> Iterator[str | None]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from llamaloom.bulk.decoding import read_lines
 from llamaloom.errors import InputError
+from llamaloom.nesting import is_deeper_than
 
 MAX_DEPTH = 100
 """The deepest nesting. A fixed limit means that what was read can always be written again."""
@@ -29,7 +30,7 @@ def parse_json(text: str, *, first_line: int = 1, nan_is_null: bool = False) -> 
     """Parse `text`, or raise an `InputError` that names the line and the likely cause."""
     try:
         value = (_ROWS if nan_is_null else _STRICT).decode(text)
-        if text.count("{") + text.count("[") > MAX_DEPTH and _depth(value) > MAX_DEPTH:
+        if text.count("{") + text.count("[") > MAX_DEPTH and is_deeper_than(value, MAX_DEPTH):
             raise RecursionError
         if "\\ud" in text or "\\uD" in text:
             json.dumps(value, ensure_ascii=False).encode()
@@ -88,11 +89,6 @@ def _finite(text: str) -> float:
     if math.isinf(number := float(text)):
         raise ValueError(f"the number {text[:40]} is too large")
     return number
-
-
-def _depth(value: Any) -> int:
-    inner = value.values() if isinstance(value, dict) else value
-    return 1 + max(map(_depth, inner), default=0) if isinstance(value, dict | list) else 0
 
 
 def _no_constant(text: str) -> None:

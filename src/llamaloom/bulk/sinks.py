@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import struct
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
@@ -13,8 +12,6 @@ import numpy as np
 from llamaloom.bulk.journal import encode_record
 from llamaloom.bulk.rows import Row
 from llamaloom.host.files import written_atomically
-
-_NPY_HEADER = 128
 
 
 class Sink(Protocol):
@@ -60,14 +57,16 @@ class Matrix(Stream):
         super().__init__(stream)
         self._width = width
         # Without its header, a file that was cut off cannot be mistaken for a whole one.
-        stream.write(bytes(_NPY_HEADER))
+        self.finish()
+        size = stream.tell()
+        stream.seek(0)
+        stream.write(bytes(size))
 
     def finish(self) -> None:
-        """Write the header, now that the number of rows is known."""
+        """Write the header, whose size NumPy keeps the same for any number of rows."""
         fields = {"descr": "<f4", "fortran_order": False, "shape": (self.finished, self._width)}
-        start = b"\x93NUMPY\x01\x00" + struct.pack("<H", _NPY_HEADER - 10)
         self._stream.seek(0)
-        self._stream.write((start + repr(fields).encode()).ljust(_NPY_HEADER - 1) + b"\n")
+        np.lib.format.write_array_header_1_0(self._stream, fields)
 
     def _encode(self, record: Mapping[str, Any]) -> bytes:
         return np.asarray(record.get("embedding", [np.nan] * self._width), "<f4").tobytes()

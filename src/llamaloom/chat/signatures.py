@@ -4,29 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
-import re
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+import docstring_parser
 import pydantic
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from llamaloom.errors import InputError
-
-_SECTION = re.compile(
-    r"^(?:(?:Args|Arguments|Parameters|Returns|Yields|Raises|Examples?)(?::[ ]*$|\n-{3,})"
-    r"|:(?:param|returns?|raises)\b)",
-    re.MULTILINE,
-)
-# Google, Sphinx and NumPy styles. The text goes on over lines that are indented further.
-_PARAMETER_STYLES = (
-    r"^([ ]+){name}(?: \(.*?\))?:(.*(?:\n\1[ ]+.*)*)",
-    r"^():param (?:\S+ )?{name}:(.*(?:\n[ ]+.*)*)",
-    r"^(){name}(?: ?:.*)?((?:\n[ ]+.*)+)",
-)
 
 
 class _WithoutTitles(GenerateJsonSchema):
@@ -77,7 +65,10 @@ def _read(function: Callable[..., Any]) -> Signature:
         target = target.func
     name = getattr(target, "__name__", type(target).__name__)
     body = target if hasattr(target, "__name__") else target.__call__
-    summary, sections = _split(inspect.getdoc(target) or "")
+    # The newline keeps the indentation under a section that starts on the first line.
+    docstring = docstring_parser.parse("\n" + (inspect.getdoc(target) or ""))
+    summary = (docstring.description or "").strip()
+    notes = {one.arg_name: " ".join((one.description or "").split()) for one in docstring.params}
     try:
         hints = typing.get_type_hints(body, include_extras=True)
         parameters = tuple(
@@ -88,7 +79,7 @@ def _read(function: Callable[..., Any]) -> Signature:
         )
         # Fields are numbered because a parameter may be called `schema`, `json` or `_id`.
         fields: dict[str, Any] = {
-            f"field{index}": _field(parameter, hints.get(parameter.name, Any), sections)
+            f"field{index}": _field(parameter, hints.get(parameter.name, Any), notes)
             for index, parameter in enumerate(parameters)
         }
         model = pydantic.create_model(name, **fields)
@@ -106,19 +97,11 @@ def _read(function: Callable[..., Any]) -> Signature:
 _read_once = functools.lru_cache(maxsize=256)(_read)
 
 
-def _field(parameter: inspect.Parameter, hint: Any, sections: str) -> tuple[Any, Any]:
-    described: dict[str, Any] = {}
-    for style in _PARAMETER_STYLES:
-        if match := re.search(style.format(name=parameter.name), sections, re.MULTILINE):
-            described = {"description": " ".join(match[2].split())}
-            break
+def _field(parameter: inspect.Parameter, hint: Any, notes: dict[str, str]) -> tuple[Any, Any]:
+    note = notes.get(parameter.name)
+    described: dict[str, Any] = {"description": note} if note else {}
     annotated = Annotated[hint, pydantic.Field(alias=parameter.name, **described)]
     return annotated, ... if parameter.default is parameter.empty else parameter.default
-
-
-def _split(docstring: str) -> tuple[str, str]:
-    start = match.start() if (match := _SECTION.search(docstring)) else len(docstring)
-    return docstring[:start].strip(), docstring[start:]
 
 
 def _inline(schema: dict[str, Any]) -> dict[str, Any]:

@@ -37,7 +37,7 @@ _Work = Callable[[Iterator[Row]], Iterator[Record]]
 @click.option(
     "--workers",
     type=click.IntRange(min=1),
-    help="Engines on Ray. By default, one for each GPU, or else for each node.",
+    help="LLMs on Ray. By default, one for each GPU, or else for each node.",
 )
 @rowjobs.file_options
 @rowjobs.resume_option

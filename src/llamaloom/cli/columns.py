@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 
 def echo_columns(rows: Sequence[Sequence[str]]) -> None:
     """Print rows of equal length, two spaces apart."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    table = Table.grid(padding=(0, 2))
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    # Wider than any row, because a line that wraps cannot be searched.
+    for line in Console(width=1 << 20).render_lines(table, pad=False):
+        click.echo("".join(segment.text for segment in line).rstrip())
 
 
 def printable(text: str, *, keep: str = "") -> str:

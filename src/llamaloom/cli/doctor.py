@@ -22,7 +22,7 @@ _BINDINGS = "llama-cpp-python"
 
 @click.command()
 def command() -> None:
-    """Show the engine's version, CPU features, devices, usable threads and memory."""
+    """Show llama.cpp's version, CPU features, devices, usable threads and memory."""
     sizes = [model.size for model in cached_models()]
     rows = [
         ("llamaloom", version("llamaloom")),
@@ -34,7 +34,7 @@ def command() -> None:
     try:
         rows += _engine_rows()
     except (ImportError, OSError, RuntimeError, AttributeError) as error:
-        raise Error(f"The engine does not load: {error}. Install {_BINDINGS} again.") from error
+        raise Error(f"llama.cpp does not load: {error}. Install {_BINDINGS} again.") from error
     finally:
         echo_columns(rows)
 
@@ -45,10 +45,10 @@ def _engine_rows() -> list[tuple[str, str]]:
         ("CPU features", " ".join(devices.cpu_features()) or "none"),
     ]
     for device in devices.devices():
-        # The engine reports all of the host's RAM as free, whatever is in use.
+        # llama.cpp reports all of the host's RAM as free, whatever is in use.
         memory = f", {format_bytes(device.free)} of {format_bytes(device.total)} free"
         detail = memory if device.kind.endswith("gpu") else ""
         rows.append(("Device", f"{device.name}: {device.description}{detail}"))
     if not devices.gpus():
-        rows.append(("GPU", "none: there is no GPU, or the engine was built without its backend"))
+        rows.append(("GPU", "none: there is no GPU, or llama.cpp was built without its backend"))
     return rows

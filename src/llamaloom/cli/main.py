@@ -22,7 +22,7 @@ _COMMANDS = {
     "list": ("listing", "List the cached models."),
     "rm": ("rm", "Remove a model from the cache."),
     "inspect": ("inspect", "Show a model's metadata, template and memory needs."),
-    "doctor": ("doctor", "Show the engine's version, CPU features, devices and threads."),
+    "doctor": ("doctor", "Show llama.cpp's version, CPU features, devices and threads."),
 }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import sys
 from typing import Any
 
@@ -55,10 +55,8 @@ def _read_stdin() -> str:
     if sys.stdin is None or sys.stdin.isatty():
         return ""
     data = sys.stdin.buffer.read()
-    # Windows PowerShell writes UTF-16, with a mark that says so.
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise InputError(
             f"stdin is not UTF-8 text: byte {error.start:,} is {error.object[error.start]:#04x}. "

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import re
 import threading
 import weakref
 from collections import OrderedDict
 from typing import TYPE_CHECKING
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from llamaloom.errors import GrammarError
+from llamaloom.grammar.faults import explain, parser_limits
 from llamaloom.grammar.lark import number_tokens
 from llamaloom.grammar.tokenizer import Tokenizer
 from llamaloom.grammar.worker import compile_once
@@ -22,37 +22,8 @@ if TYPE_CHECKING:
 
 CACHED_PROGRAMS = 64
 _TOKENS_PER_REFUEL = 128
-# Many optional properties, or GBNF parsed by character, take more items than the defaults allow.
-# The items of a step also bound how long the search for forced text holds the GIL.
-_LIMITS = LLParserLimits(
-    max_items_in_row=20_000,
-    step_max_items=400_000,
-    max_lexer_states=100_000,
-    verbose_errors=False,
-)
 # GrammarState applies forced tokens itself, so that a mask never calls back into Python.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
-_LOCATION = re.compile(r"(?:at |^)(\d+)\(\d+\): ")
-_DETAIL = re.compile(r"\n\s*(?:\d+ \||<non-verbose/>|<backtrace>).*", re.DOTALL)
-
-
-def find_fault(source: str, *, located: bool = False) -> str | None:
-    """Why llguidance cannot enforce all of `source`, in one line, or None if it can."""
-    _, faults = compile_once(
-        source, lambda: LLMatcher.validate_grammar_with_warnings(source, limits=_LIMITS)
-    )
-    return explain(faults[0], located=located) if faults else None
-
-
-def explain(message: str, *, located: bool = False) -> str:
-    """Make one line of a message from llguidance."""
-    if message.startswith("NoExtensionBias"):
-        return "no token of this model can continue the text."
-    if message.startswith("panic"):
-        message = f"it is too large or too complex ({message.splitlines()[0]})"
-    message = _LOCATION.sub(r"line \1: " if located else "", _DETAIL.sub("", message))
-    line = " ".join(message.split()).rstrip(".")
-    return f"{line}." if len(line) <= 400 else f"{line[:200]} ... {line[-200:]}."
 
 
 class Program:
@@ -113,7 +84,9 @@ class Program:
         tokenizer = self.tokenizer
         source = number_tokens(self._source, tokenizer.names, tokenizer.end_tokens, tokenizer.size)
         # Both the constructor and a mask release the GIL, so other requests go on meanwhile.
-        template = LLMatcher(tokenizer.native, source + _OPTIONS, log_level=0, limits=_LIMITS)
+        template = LLMatcher(
+            tokenizer.native, source + _OPTIONS, log_level=0, limits=parser_limits()
+        )
         probe = template.deep_copy()
         first = self.mask(probe)
         if probe.is_error():

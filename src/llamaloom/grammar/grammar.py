@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from llamaloom.errors import GrammarError, InputError
 from llamaloom.grammar import lark
+from llamaloom.grammar.faults import find_fault
 from llamaloom.grammar.gbnf import gbnf_to_lark
 from llamaloom.grammar.limits import MAX_SOURCE, check_text
 from llamaloom.grammar.schema import DEFAULT_LAYOUT, LAYOUTS, Layout, embed, serialize
@@ -151,8 +152,6 @@ _TO_LARK: dict[str, Callable[[str], str]] = {
 
 @lru_cache(maxsize=128)
 def _from_text(kind: str, text: str) -> Grammar:
-    from llamaloom.grammar.compiler import find_fault
-
     source = _TO_LARK[kind](text)
     if fault := find_fault(lark.without_tokens(source), located=kind == "Lark grammar"):
         raise GrammarError(f"The {kind} cannot be enforced: {fault}")

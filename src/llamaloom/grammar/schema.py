@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from llamaloom.errors import GrammarError
 from llamaloom.grammar.document import Document, Schema, refuse
+from llamaloom.grammar.faults import find_fault
 from llamaloom.grammar.limits import MAX_SCHEMA_DEPTH, MAX_SOURCE, check_text
 from llamaloom.grammar.rewrite import Rewriter
 
@@ -40,8 +41,6 @@ def serialize(schema: Any) -> str:
 
 def embed(text: str, layout: Layout) -> str:
     """The Lark expression for the schema in `text`. Raises `GrammarError` if there is none."""
-    from llamaloom.grammar.compiler import find_fault
-
     rewriter = Rewriter(Document(json.loads(text)))
     schema = rewriter.run()
     options = dict(LAYOUTS[layout])
@@ -94,8 +93,6 @@ def _check_size(root: Any) -> None:
 
 def _blame(parts: list[tuple[str, Schema]], fault: str) -> None:
     """llguidance names no place, so find the part and the keyword that fail in the same way."""
-    from llamaloom.grammar.compiler import find_fault
-
     find = cache(find_fault)
 
     def fault_of(schema: Schema) -> str | None:

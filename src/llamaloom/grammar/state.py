@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from llamaloom.errors import GrammarError, InputError
+from llamaloom.grammar.faults import explain
 
 if TYPE_CHECKING:
     import numpy as np
@@ -170,8 +171,6 @@ class GrammarState:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            from llamaloom.grammar.compiler import explain
-
             raise GrammarError(
                 f"The grammar cannot be followed after {len(self._tokens):,} tokens: "
                 f"{explain(self._matcher.get_error())} Correct it or make it simpler."

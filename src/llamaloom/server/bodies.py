@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationError
 from pydantic_core import from_json, to_json
 from typing_extensions import Self
 
+from llamaloom.nesting import is_deeper_than
 from llamaloom.server.errors import Refusal, unsupported
 from llamaloom.server.exchange import Exchange
 from llamaloom.server.limits import MAX_BYTES_PER_TOKEN, MAX_NESTING, Limits
@@ -132,17 +133,9 @@ def _load(raw: bytes) -> dict[str, Any]:
         raise Refusal(f"The body is not JSON in UTF-8: {error}.", code="invalid_json") from None
     if not isinstance(data, dict):
         raise Refusal("The body must be a JSON object.", code="invalid_json")
-    if raw.count(b"[") + raw.count(b"{") > MAX_NESTING and _is_too_deep(data):
+    if raw.count(b"[") + raw.count(b"{") > MAX_NESTING and is_deeper_than(data, MAX_NESTING):
         raise Refusal(_TOO_DEEP, code="limit_exceeded")
     return data
-
-
-def _is_too_deep(data: Any) -> bool:
-    level = [data]
-    for _ in range(MAX_NESTING):
-        children = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [child for group in children for child in group if isinstance(child, dict | list)]
-    return bool(level)
 
 
 def _invalid(error: ValidationError) -> Refusal:
