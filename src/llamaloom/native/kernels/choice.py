@@ -1,0 +1,97 @@
+"""Decides whether our kernels or the stock ones run a model, and says why."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import threading
+from ctypes import c_char_p
+from dataclasses import dataclass
+
+from llamaloom.errors import InputError
+from llamaloom.native.devices import gpus
+from llamaloom.native.kernels.device import LIBRARY, Device, Kernels
+from llamaloom.native.kernels.graph import ggml
+from llamaloom.native.kernels.selftest import first_failure
+
+# The build whose private structs plug/engine.h declares. Built without git, it knows no commit.
+_VERSIONS = ("0.3.38", "1.0.0")
+_COMMITS = ("f5e6915", "unknown")
+_VARIABLE = "LLAMALOOM_KERNELS"
+_SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+
+_logger = logging.getLogger("llamaloom")
+_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Our kernels with the name of an instruction set, or else why the stock ones are used."""
+
+    kernels: Kernels | None = None
+    name: str = ""
+    reason: str = ""
+
+    def attends(self, key_type: str, value_type: str, flash_attention: bool | None) -> bool:
+        """Whether our attention serves a context with these options."""
+        # llama.cpp narrows an f32 cache before it attends.
+        floats = {key_type, value_type} <= {"f16", "f32"}
+        return bool(self.kernels) and floats and flash_attention is not False
+
+    def __str__(self) -> str:
+        return f"llamaloom's, for {self.name}" if self.kernels else f"llama.cpp's: {self.reason}"
+
+
+def choose(wanted: bool = True) -> Choice:
+    """The kernels that a model loaded now would get."""
+    switch = os.environ.get(_VARIABLE, "").strip().lower() or "1"
+    if switch not in _SWITCH:
+        raise InputError(f"{_VARIABLE} must be 0 or 1, not {switch!r:.80}.")
+    if not _SWITCH[switch]:
+        return Choice(reason=f"{_VARIABLE} turns ours off")
+    if not wanted:
+        return Choice(reason="ours were turned off")
+    if gpus():
+        return Choice(reason="there is a GPU")
+    with _lock:
+        return _checked()
+
+
+@functools.cache
+def _checked() -> Choice:
+    if not LIBRARY.exists():
+        return Choice(
+            reason="ours were not built, which takes a C compiler and an x86-64 processor"
+        )
+    try:
+        kernels = Kernels(LIBRARY)
+    except (OSError, AttributeError) as error:
+        return _mismatch(f"ours do not load ({error})")
+    if not kernels.sets:
+        return Choice(reason="this processor lacks AVX2")
+    if problem := _other_build():
+        return _mismatch(problem)
+    if not kernels.bind():
+        return _mismatch("this build of llama.cpp is not laid out as ours expect")
+    name = kernels.sets[0]
+    if failure := first_failure(Device(kernels, name)):
+        return _mismatch(f"ours, for {name}, failed their self-test on {failure}")
+    return Choice(kernels, name)
+
+
+def _other_build() -> str | None:
+    from llama_cpp import __version__ as bindings
+
+    version, commit = (ggml(name, result=c_char_p).decode() for name in ("version", "commit"))
+    if (bindings, version) == _VERSIONS and commit.startswith(_COMMITS):
+        return None
+    return (
+        f"ours are for llama-cpp-python {_VERSIONS[0]} with ggml {_VERSIONS[1]} ({_COMMITS[0]}), "
+        f"and this is {bindings} with {version} ({commit})"
+    )
+
+
+def _mismatch(reason: str) -> Choice:
+    _logger.warning("Using llama.cpp's kernels, which are slower: %s.", reason)
+    return Choice(reason=reason)

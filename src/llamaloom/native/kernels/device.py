@@ -1,0 +1,112 @@
+"""The compiled library, and the device that it makes for one model."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import math
+import weakref
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_void_p
+from pathlib import Path
+from typing import NamedTuple
+
+from llamaloom.errors import InsufficientMemoryError
+from llamaloom.models.header import TensorInfo
+from llamaloom.native.library import library
+
+LIBRARY = Path(__file__).with_name("libloom.so")
+PACKED_TYPES = ("q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k", "f16", "bf16")
+PANEL = 32
+
+_Finder = ctypes.CFUNCTYPE(c_void_p, c_char_p)
+
+
+class _Settings(ctypes.Structure):
+    _fields_ = (("threads", c_int), ("pack", c_bool), ("mapped", c_bool), ("lock", c_bool))
+
+
+class Counts(NamedTuple):
+    """What a device has done. `unpacked_bytes` were copied out again for the stock kernels."""
+
+    packed_bytes: int
+    unpacked_bytes: int
+    products: int
+    attentions: int
+    row_ops: int
+
+
+def is_packed(tensor: TensorInfo) -> bool:
+    """Whether the kernels take a matrix of this type and shape. plug/weights.c decides the same."""
+    *stack, rows, depth = (1, *tensor.shape)
+    whole_panels = rows % PANEL == 0 or math.prod(stack) == 1
+    return tensor.type in PACKED_TYPES and depth % 32 == 0 and rows >= PANEL and whole_panels
+
+
+class Kernels:
+    """A build of the kernels. `sets` names those that this processor has, the fastest first."""
+
+    def __init__(self, path: Path) -> None:
+        self.c = c = ctypes.CDLL(str(path))
+        for name, (result, *arguments) in {
+            "set_name": (c_char_p, c_int),
+            "bind": (c_bool, _Finder),
+            "open": (c_void_p, c_int, ctypes.POINTER(_Settings)),
+            "loaded": (None, c_void_p),
+            "close": (None, c_void_p),
+            "weights": (c_void_p, c_void_p),
+            "counts": (ctypes.POINTER(c_int64 * len(Counts._fields)), c_void_p),
+            "peak": (c_int64, c_void_p, c_int64),
+        }.items():
+            function = getattr(c, f"loom_{name}")
+            function.restype, function.argtypes = result, arguments
+        names = itertools.takewhile(bool, map(c.loom_set_name, itertools.count()))
+        self.sets = tuple(name.decode() for name in names)
+
+    def bind(self) -> bool:
+        """Hand over llama.cpp's functions. False if it is not laid out as the kernels expect."""
+        engine = library()._lib
+
+        def find(name: bytes) -> int | None:
+            return ctypes.cast(getattr(engine, name.decode(), 0), c_void_p).value
+
+        return bool(self.c.loom_bind(_Finder(find)))
+
+
+class Device:
+    """Runs one model on one instruction set. Keep it for as long as the model lives.
+
+    With `mapped`, weights come from a mapped file, whose pages are dropped as they are packed.
+    """
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        name: str,
+        *,
+        threads: int = 1,
+        pack: bool = True,
+        mapped: bool = False,
+        lock: bool = False,
+    ) -> None:
+        self._c = kernels.c
+        self.name = name
+        self.packs = pack
+        settings = _Settings(threads, pack, mapped, lock)
+        self.pointer: int = self._c.loom_open(kernels.sets.index(name), settings)
+        if not self.pointer:
+            raise InsufficientMemoryError("There is not enough memory to start the kernels.")
+        weakref.finalize(self, self._c.loom_close, self.pointer).atexit = False
+        self.weights: int = self._c.loom_weights(self.pointer)
+
+    def loaded(self) -> int:
+        """Say that the model's file has been read. Returns the bytes that were packed."""
+        self._c.loom_loaded(self.pointer)
+        return self.counts().packed_bytes
+
+    def counts(self) -> Counts:
+        """The work done so far."""
+        return Counts(*self._c.loom_counts(self.pointer).contents)
+
+    def multiply_at_peak(self, rounds: int) -> int:
+        """Sum products of bytes as fast as one core can, and return how many."""
+        return int(self._c.loom_peak(self.pointer, rounds))

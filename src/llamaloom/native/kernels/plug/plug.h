@@ -1,0 +1,191 @@
+// What the files of this folder share.
+//
+// A model is given one private device. Its weights go into a buffer that packs them (weights.c).
+// Its backend takes a whole graph, turns the nodes that it can compute into tasks (products.c,
+// attention.c and others), groups those into steps (steps.c), and hands the result to a stock CPU
+// backend, which supplies the threads and computes every other node.
+#pragma once
+
+#include "../kernels.h"
+#include "engine.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
+
+// ---- device.c
+
+// device.py declares these two as well.
+struct settings {
+    int threads;
+    // Whether to pack weights at all; whether they come from a mapped file; whether to lock them.
+    bool pack, mapped, lock;
+};
+
+struct counts {
+    _Atomic int64_t packed_bytes, unpacked_bytes, products, attentions, row_ops;
+};
+
+struct loom {
+    struct device device;
+    struct device *cpu;
+    struct buffer_type weights, *extra_types[2];
+    const struct kernels *kernels;
+    struct settings settings;
+    struct counts counts;
+};
+
+void start_device(struct loom *);
+
+// ---- pack.c
+
+// Between PANEL rows as a file has them, of which `rows` exist, and a panel.
+void pack_panel(enum format, uint8_t *panel, const uint8_t *plain, size_t row_bytes, int rows);
+void unpack_row(enum format, uint8_t *plain, const uint8_t *panel, size_t row_bytes, int row);
+
+// ---- weights.c
+
+extern const struct buffer_type_methods WEIGHT_METHODS;
+
+// FORMATS for a type that has no kernel.
+enum format format_of(const struct tensor *);
+// Whether the tensor, or the one that it is a view of, is held in panels.
+bool is_packed(const struct tensor *);
+// Writes a row of a packed tensor as the file had it.
+void read_packed_row(const struct tensor *, int64_t row, uint8_t *out);
+
+// ---- steps.c
+
+// Bytes that a task touches. With a `stride`, its item i touches only the ith stride of them.
+struct region {
+    const char *start;
+    size_t bytes, stride;
+};
+
+struct arena {
+    void *data;
+    size_t bytes;
+};
+
+// Something derived from `node`'s inputs, which later nodes reuse until `sources` are written.
+struct memo {
+    struct arena arena;
+    const struct tensor *node;
+    struct region sources[2];
+};
+
+enum { MEMOS = 4 };
+
+// A few memos of one kind. The oldest makes way.
+struct memos {
+    struct memo slots[MEMOS];
+    int made;
+};
+
+enum sharing {
+    // Each thread takes a fixed range, so a row stays with one thread from task to task. Such a
+    // task is run for one item at a time.
+    BY_ROW,
+    // Threads take shrinking runs of items, which keeps their reading in long streams.
+    BY_RUN,
+    // Threads take one item at a time, for items of unlike size.
+    BY_ITEM,
+};
+
+struct task {
+    void (*run)(const struct task *, int64_t begin, int64_t end, void *scratch);
+    enum sharing sharing;
+    int64_t items;
+    // If set, `items` is multiplied by this, which an earlier task works out.
+    const int *batches;
+    const struct tensor *node;
+    const struct kernels *kernels;
+    void *memo, *partials;
+    struct region writes, reads[5];
+    _Alignas(64) _Atomic int64_t taken;
+};
+
+// One backend's graph as it is rewritten, and the memory that its tasks work in.
+struct program {
+    struct loom *loom;
+    struct backend *cpu;
+    int threads;
+    struct arena nodes, steps, tasks, scratch, partials;
+    struct memo activations;
+    struct memos plans, turns;
+    int node_count, step_count, task_count;
+    // The step that still takes tasks, if any.
+    struct step *open;
+    size_t scratch_bytes;
+    bool moved, failed;
+};
+
+int compute_graph(struct program *, const struct graph *);
+void free_program(struct program *);
+
+// The arena's memory, now at least this large. It loses its content when it grows.
+void *reserve(struct program *, struct arena *, size_t bytes);
+void reserve_scratch(struct program *, size_t bytes);
+void add_task(struct program *, const struct task *);
+// Adds a copy of a node for the stock kernels.
+struct tensor *add_stock_copy(struct program *, const struct tensor *);
+// The memo whose node is `alike`, or else an empty one.
+struct memo *find_memo(struct memos *, const struct tensor *node,
+                       bool (*alike)(const struct tensor *, const struct tensor *));
+
+struct region whole(const struct tensor *);
+// The tensor, by row where its rows are evenly spaced.
+struct region by_rows(const struct tensor *);
+
+INLINE struct region region_of(const struct arena *arena) {
+    return (struct region){arena->data, arena->bytes, 0};
+}
+
+INLINE int64_t row_count(const struct tensor *t) { return t->ne[1] * t->ne[2] * t->ne[3]; }
+
+INLINE bool is_view(const struct tensor *node) {
+    return node->op == OP_NONE || node->op == OP_RESHAPE || node->op == OP_VIEW ||
+           node->op == OP_PERMUTE || node->op == OP_TRANSPOSE;
+}
+
+INLINE float float_parameter(const struct tensor *node, int index) {
+    float value;
+    memcpy(&value, node->op_params + index, sizeof value);
+    return value;
+}
+
+// ---- products.c, lookup.c, attention.c, rotation.c and rows.c
+
+bool can_multiply(const struct tensor *node);
+void add_product(struct program *, const struct tensor *node);
+bool can_look_up(const struct tensor *node);
+void add_lookup(struct program *, const struct tensor *node);
+bool can_attend(const struct kernels *, const struct tensor *node);
+void add_attention(struct program *, const struct tensor *node);
+bool can_rotate(const struct tensor *node);
+void add_rotation(struct program *, const struct tensor *node);
+// False, and no change, if the node is not one of ours.
+bool add_row_op(struct program *, const struct tensor *node);
+
+// ---- visibility.c
+
+// Which cells a block of rows sees. The first `shared` are for `attend_shared`, and each row's own
+// lie between its `own_from` and `own_to`.
+struct plan {
+    int shared, own_from[BLOCK_ROWS], own_to[BLOCK_ROWS];
+    // Whether the mask holds more than 0 and minus infinity.
+    bool biased;
+    int32_t *index;
+    uint64_t seers[];
+};
+
+INLINE size_t plan_bytes(int64_t cells) {
+    return round_up(sizeof(struct plan) + cells * (sizeof(uint64_t) + sizeof(int32_t)), 64);
+}
+
+// `seers` is scratch of nine bytes a cell.
+void plan_block(struct plan *, const struct kernels *, const half *mask, int64_t mask_row, int rows,
+                int cells, int group, uint64_t *seers);

@@ -1,0 +1,222 @@
+// Packed weights times rows: one matrix for all the rows, or for each row an expert of its own.
+//
+// The rows are put in order, expert by expert, and cut into chunks. Each chunk is rounded once,
+// and then goes through each panel. Nodes with the same input share the order and the rounding.
+#include "plug.h"
+
+struct batch {
+    int expert, first, rows;
+};
+
+// The parts of the memo. Only experts have `count`, `order` and `batches`.
+struct prepared {
+    int *count, *order;
+    struct batch *batches;
+    float *units;
+    struct group *groups;
+    size_t bytes;
+};
+
+// The expert of a row that has none. Its output is zero.
+enum { NO_EXPERT = -1 };
+
+static bool has_experts(const struct tensor *node) { return node->op == OP_MUL_MAT_ID; }
+
+// A view is as good as a matrix of its own if it is whole panels of whole rows.
+static bool lies_on_panels(const struct tensor *w) {
+    const size_t row_bytes = (w->view_src ? w->view_src : w)->nb[1], panel = PANEL * row_bytes;
+    return !w->view_src || (w->ne[0] == w->view_src->ne[0] && w->nb[0] == w->view_src->nb[0] &&
+                            w->nb[1] == row_bytes && w->view_offs % panel == 0 &&
+                            (w->ne[2] == 1 || w->nb[2] % panel == 0));
+}
+
+bool can_multiply(const struct tensor *node) {
+    const struct tensor *w = node->src[0], *x = node->src[1];
+    return (node->op == OP_MUL_MAT || has_experts(node)) && is_packed(w) && lies_on_panels(w) &&
+           w->ne[3] == 1 && (w->ne[2] == 1 || has_experts(node)) && x->type == TYPE_F32 &&
+           x->nb[0] == sizeof(float) && node->type == TYPE_F32;
+}
+
+static void *carve(void *memo, size_t *used, size_t bytes) {
+    const uintptr_t start = (uintptr_t)memo + *used;
+    *used += round_up(bytes, 64);
+    return (void *)start;
+}
+
+static struct prepared prepared_in(void *memo, const struct tensor *node) {
+    const struct tensor *w = node->src[0];
+    const int64_t rows = row_count(node);
+    struct prepared p = {0};
+    if (has_experts(node)) {
+        p.count = carve(memo, &p.bytes, sizeof(int));
+        p.order = carve(memo, &p.bytes, rows * sizeof(int));
+        p.batches = carve(memo, &p.bytes, (w->ne[2] + 1 + rows / CHUNK) * sizeof(struct batch));
+    }
+    if (is_quantized(format_of(w))) {
+        p.units = carve(memo, &p.bytes, rows * sizeof(float));
+        p.groups = carve(memo, &p.bytes, rows * w->ne[0] / 32 * sizeof(struct group));
+    }
+    return p;
+}
+
+// Without experts, the rows are cut into equal chunks.
+static int chunk_rows(const struct tensor *node) {
+    return divide_up(row_count(node), divide_up(row_count(node), CHUNK));
+}
+
+static struct batch batch_at(const struct prepared *p, const struct tensor *node, int index) {
+    if (has_experts(node))
+        return p->batches[index];
+    const int size = chunk_rows(node);
+    return (struct batch){0, index * size, MIN(size, row_count(node) - index * size)};
+}
+
+// The experts that a token uses may all read one row.
+static const float *input_of(const struct tensor *node, int row) {
+    const struct tensor *x = node->src[1];
+    const int i1 = row % (int)node->ne[1] % (int)x->ne[1], outer = row / (int)node->ne[1];
+    const int i2 = outer % (int)node->ne[2], i3 = outer / (int)node->ne[2];
+    return (const float *)((char *)x->data + i1 * x->nb[1] + i2 * x->nb[2] + i3 * x->nb[3]);
+}
+
+static int expert_of(const struct tensor *node, int row) {
+    const struct tensor *ids = node->src[2];
+    const int32_t expert = *(int32_t *)((char *)ids->data + row % ids->ne[0] * ids->nb[0] +
+                                        row / ids->ne[0] * ids->nb[1]);
+    return expert >= 0 && expert < node->src[0]->ne[2] ? expert : NO_EXPERT;
+}
+
+static void route(const struct task *task, int64_t begin, int64_t end, void *scratch) {
+    const struct tensor *node = task->node;
+    const struct prepared p = prepared_in(task->memo, node);
+    const int rows = row_count(node), experts = node->src[0]->ne[2];
+    int *place = (int *)memset(scratch, 0, (experts + 1) * sizeof(int)) - NO_EXPERT;
+    for (int row = 0; row < rows; row++)
+        place[expert_of(node, row)]++;
+    *p.count = 0;
+    for (int expert = NO_EXPERT, first = 0; expert < experts; expert++) {
+        const int count = place[expert];
+        for (int done = 0; done < count; done += CHUNK)
+            p.batches[(*p.count)++] =
+                (struct batch){expert, first + done, MIN(CHUNK, count - done)};
+        place[expert] = first;
+        first += count;
+    }
+    for (int row = 0; row < rows; row++)
+        p.order[place[expert_of(node, row)]++] = row;
+}
+
+static void round_row(const struct task *task, const struct prepared *p, struct batch batch,
+                      int at) {
+    const struct tensor *w = task->node->src[0];
+    struct group *groups = p->groups + batch.first * w->ne[0] / 32 + (at - batch.first);
+    p->units[at] =
+        task->kernels->quantize(input_of(task->node, p->order ? p->order[at] : at), w->ne[0],
+                                LAYOUTS[format_of(w)].offset, groups, batch.rows);
+}
+
+static void round_rows(const struct task *task, int64_t begin, int64_t end, void *scratch) {
+    const struct prepared p = prepared_in(task->memo, task->node);
+    for (int row = begin; row < end; row++)
+        round_row(task, &p, batch_at(&p, task->node, row / chunk_rows(task->node)), row);
+}
+
+static void round_batches(const struct task *task, int64_t begin, int64_t end, void *scratch) {
+    const struct prepared p = prepared_in(task->memo, task->node);
+    for (const struct batch *batch = p.batches + begin; batch < p.batches + end; batch++)
+        for (int row = 0; row < batch->rows; row++)
+            round_row(task, &p, *batch, batch->first + row);
+}
+
+static void fill_chunk(struct chunk *chunk, const struct prepared *p, const struct tensor *node,
+                       struct batch batch) {
+    chunk->rows = batch.rows;
+    chunk->depth = node->src[0]->ne[0];
+    for (int i = 0; i < batch.rows; i++) {
+        const int row = p->order ? p->order[batch.first + i] : batch.first + i;
+        chunk->out[i] = (float *)node->data + row * node->ne[0];
+        chunk->in[i] = p->groups ? NULL : input_of(node, row);
+    }
+    if (p->groups) {
+        chunk->groups = p->groups + batch.first * chunk->depth / 32;
+        chunk->units = p->units + batch.first;
+    }
+}
+
+// An item is one panel for one batch.
+static void multiply(const struct task *task, int64_t begin, int64_t end, void *scratch) {
+    const struct tensor *node = task->node, *w = node->src[0];
+    const struct prepared p = prepared_in(task->memo, node);
+    const enum format format = format_of(w);
+    const int64_t panels = divide_up(w->ne[1], PANEL);
+    struct chunk chunk;
+    for (int64_t item = begin; item < end;) {
+        const struct batch batch = batch_at(&p, node, item / panels);
+        fill_chunk(&chunk, &p, node, batch);
+        for (int64_t panel = item % panels; panel < panels && item < end; panel++, item++) {
+            const int64_t column = panel * PANEL;
+            const int columns = MIN(PANEL, w->ne[1] - column);
+            if (batch.expert != NO_EXPERT)
+                task->kernels->multiply[format]((uint8_t *)w->data + batch.expert * w->nb[2] +
+                                                    column * w->nb[1],
+                                                &chunk, column, columns);
+            for (int row = 0; batch.expert == NO_EXPERT && row < batch.rows; row++)
+                memset(chunk.out[row] + column, 0, columns * sizeof(float));
+        }
+    }
+}
+
+static bool prepared_alike(const struct tensor *a, const struct tensor *b) {
+    const enum format one = format_of(a->src[0]), other = format_of(b->src[0]);
+    return a->src[1] == b->src[1] && a->src[2] == b->src[2] &&
+           a->src[0]->ne[2] == b->src[0]->ne[2] && is_quantized(one) == is_quantized(other) &&
+           LAYOUTS[one].offset == LAYOUTS[other].offset;
+}
+
+static void add_preparation(struct program *p, const struct tensor *node) {
+    struct memo *memo = &p->activations;
+    void *data = reserve(p, &memo->arena, prepared_in(NULL, node).bytes);
+    const struct region prepared = region_of(&memo->arena);
+    memo->node = node;
+    memo->sources[0] = whole(node->src[1]);
+    memo->sources[1] = whole(node->src[2]);
+    struct task task = {.sharing = BY_ROW, .node = node, .memo = data, .writes = prepared};
+    if (has_experts(node)) {
+        reserve_scratch(p, (node->src[0]->ne[2] + 1) * sizeof(int));
+        task.run = route;
+        task.items = 1;
+        task.reads[0] = memo->sources[1];
+        add_task(p, &task);
+        task.run = round_batches;
+        task.sharing = BY_ITEM;
+        task.batches = prepared_in(data, node).count;
+    } else {
+        task.run = round_rows;
+        task.items = row_count(node);
+    }
+    task.reads[0] = by_rows(node->src[1]);
+    if (is_quantized(format_of(node->src[0])))
+        add_task(p, &task);
+}
+
+void add_product(struct program *p, const struct tensor *node) {
+    const struct tensor *w = node->src[0];
+    const bool quantized = is_quantized(format_of(w)), prepared = quantized || has_experts(node);
+    if (prepared && !(p->activations.node && prepared_alike(p->activations.node, node)))
+        add_preparation(p, node);
+    struct task task = {.run = multiply,
+                        .sharing = BY_RUN,
+                        .items = divide_up(w->ne[1], PANEL),
+                        .node = node,
+                        .memo = p->activations.arena.data,
+                        .writes = whole(node)};
+    if (has_experts(node))
+        task.batches = prepared_in(task.memo, node).count;
+    else
+        task.items *= divide_up(row_count(node), chunk_rows(node));
+    if (prepared)
+        task.reads[0] = region_of(&p->activations.arena);
+    if (!quantized)
+        task.reads[1] = whole(node->src[1]);
+    add_task(p, &task);
+}

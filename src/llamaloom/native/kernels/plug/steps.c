@@ -1,0 +1,228 @@
+// Rewrites a graph into steps, and runs them.
+//
+// A step is one custom node, so the stock backend puts a barrier after it. A task joins the open
+// step unless it touches what another thread may be writing there. That fuses any run of small
+// operations: each row goes through all of them, and into its rounding, while it is in the cache.
+#include "plug.h"
+
+// No node needs more than this many tasks, or steps.
+enum { MOST_PER_NODE = 4 };
+
+struct step {
+    struct tensor node;
+    const struct program *program;
+    struct task *tasks;
+    int count;
+};
+
+void *reserve(struct program *p, struct arena *arena, size_t bytes) {
+    if (bytes > arena->bytes) {
+        // Pages that are never touched cost nothing, so the room to spare is cheap.
+        const size_t ample = round_up(bytes + bytes / 4, 64);
+        void *data = aligned_alloc(64, ample);
+        p->moved = true;
+        p->failed |= !data;
+        if (data) {
+            free(arena->data);
+            *arena = (struct arena){data, ample};
+        }
+    }
+    return arena->data;
+}
+
+void reserve_scratch(struct program *p, size_t bytes) {
+    p->scratch_bytes = MAX(p->scratch_bytes, (size_t)round_up(bytes, 128));
+}
+
+struct region whole(const struct tensor *t) {
+    return t ? (struct region){t->data, ggml.nbytes(t), 0} : (struct region){0};
+}
+
+struct region by_rows(const struct tensor *t) {
+    struct region region = whole(t);
+    if (t->nb[1] >= t->nb[0] * t->ne[0] && (t->ne[2] == 1 || t->nb[2] == t->nb[1] * t->ne[1]) &&
+        (t->ne[3] == 1 || t->nb[3] == t->nb[1] * t->ne[1] * t->ne[2]))
+        region.stride = t->nb[1];
+    return region;
+}
+
+static bool overlap(struct region a, struct region b) {
+    return a.bytes && b.bytes && a.start < b.start + b.bytes && b.start < a.start + a.bytes;
+}
+
+static bool clash(struct region a, struct region b, bool same_rows) {
+    return overlap(a, b) && !(same_rows && a.stride && a.stride == b.stride && a.start == b.start);
+}
+
+static bool in_lockstep(const struct task *a, const struct task *b) {
+    return a->sharing == BY_ROW && b->sharing == BY_ROW && a->items == b->items;
+}
+
+static bool needs_barrier(const struct task *a, const struct task *b) {
+    const bool same_rows = in_lockstep(a, b);
+    if (same_rows && a->items == 1)
+        return false;
+    for (int i = 0; i < COUNT(a->reads); i++)
+        if (clash(a->writes, b->reads[i], same_rows) || clash(a->reads[i], b->writes, same_rows))
+            return true;
+    return clash(a->writes, b->writes, same_rows);
+}
+
+static void forget_if_written(struct memo *memo, struct region written) {
+    if (overlap(memo->sources[0], written) || overlap(memo->sources[1], written))
+        memo->node = NULL;
+}
+
+static void forget_memos(struct program *p, struct region written) {
+    forget_if_written(&p->activations, written);
+    for (int i = 0; i < MEMOS; i++) {
+        forget_if_written(p->plans.slots + i, written);
+        forget_if_written(p->turns.slots + i, written);
+    }
+}
+
+struct memo *find_memo(struct memos *memos, const struct tensor *node,
+                       bool (*alike)(const struct tensor *, const struct tensor *)) {
+    for (int i = 0; i < MEMOS; i++)
+        if (memos->slots[i].node && alike(memos->slots[i].node, node))
+            return memos->slots + i;
+    struct memo *oldest = memos->slots + memos->made++ % MEMOS;
+    oldest->node = NULL;
+    return oldest;
+}
+
+static void run_shared(struct task *task, int threads, void *scratch) {
+    const int64_t items = task->items * (task->batches ? *task->batches : 1);
+    int64_t begin = atomic_load_explicit(&task->taken, memory_order_relaxed);
+    while (begin < items) {
+        const int64_t run = task->sharing == BY_RUN ? divide_up(items - begin, 2 * threads) : 1;
+        if (atomic_compare_exchange_weak(&task->taken, &begin, begin + run)) {
+            task->run(task, begin, begin + run, scratch);
+            begin += run;
+        }
+    }
+}
+
+static void run_step(struct tensor *node, int thread, int threads, void *data) {
+    const struct step *step = data;
+    void *scratch = (char *)step->program->scratch.data + thread * step->program->scratch_bytes;
+    struct task *const last = step->tasks + step->count;
+    for (struct task *task = step->tasks, *after; task < last; task = after) {
+        for (after = task + 1; after < last && in_lockstep(task, after);)
+            after++;
+        if (task->sharing != BY_ROW) {
+            run_shared(task, threads, scratch);
+            continue;
+        }
+        const int64_t end = divide_up(task->items * (thread + 1), threads);
+        for (int64_t row = divide_up(task->items * thread, threads); row < end; row++)
+            for (const struct task *each = task; each < after; each++)
+                each->run(each, row, row + 1, scratch);
+    }
+}
+
+static void add_node(struct program *p, struct tensor *node) {
+    ((struct tensor **)p->nodes.data)[p->node_count++] = node;
+    p->open = NULL;
+}
+
+struct tensor *add_stock_copy(struct program *p, const struct tensor *node) {
+    struct step *step = (struct step *)p->steps.data + p->step_count++;
+    step->node = *node;
+    add_node(p, &step->node);
+    return &step->node;
+}
+
+void add_task(struct program *p, const struct task *given) {
+    struct task *task = (struct task *)p->tasks.data + p->task_count++;
+    memcpy(task, given, sizeof *task);
+    task->kernels = p->loom->kernels;
+    for (int i = 0; p->open && i < p->open->count; i++)
+        if (needs_barrier(p->open->tasks + i, task))
+            p->open = NULL;
+    if (!p->open) {
+        static const struct tensor blank = {
+            .ne = {1, 1, 1, 1}, .op = OP_CUSTOM, .flags = TENSOR_FLAG_COMPUTE};
+        struct step *step = (struct step *)add_stock_copy(p, &blank);
+        const struct custom_op op = {run_step, N_TASKS_MAX, step};
+        memcpy(step->node.op_params, &op, sizeof op);
+        step->program = p;
+        step->tasks = task;
+        step->count = 0;
+        p->open = step;
+    }
+    p->open->count++;
+}
+
+static bool computes(const struct tensor *node) {
+    return !is_view(node) && node->flags & TENSOR_FLAG_COMPUTE && node->ne[0] && row_count(node);
+}
+
+static void rewrite(struct program *p, const struct graph *graph) {
+    p->node_count = p->step_count = p->task_count = p->plans.made = p->turns.made = 0;
+    p->scratch_bytes = 128;
+    p->open = NULL;
+    p->activations.node = NULL;
+    for (int i = 0; i < MEMOS; i++)
+        p->plans.slots[i].node = p->turns.slots[i].node = NULL;
+    int products = 0, attentions = 0, row_ops = 0;
+    for (int i = 0; i < graph->n_nodes && !p->failed; i++) {
+        struct tensor *node = graph->nodes[i];
+        if (!computes(node))
+            continue;
+        if (can_multiply(node)) {
+            add_product(p, node);
+            products++;
+        } else if (can_look_up(node)) {
+            add_lookup(p, node);
+        } else if (can_attend(p->loom->kernels, node)) {
+            add_attention(p, node);
+            attentions++;
+        } else if (can_rotate(node)) {
+            add_rotation(p, node);
+            row_ops++;
+        } else if (add_row_op(p, node)) {
+            row_ops++;
+        } else {
+            add_node(p, node);
+        }
+        forget_memos(p, whole(node));
+    }
+    reserve(p, &p->scratch, p->threads * p->scratch_bytes);
+    if (!p->moved) {
+        p->loom->counts.products += products;
+        p->loom->counts.attentions += attentions;
+        p->loom->counts.row_ops += row_ops;
+    }
+}
+
+int compute_graph(struct program *p, const struct graph *graph) {
+    const size_t most = (size_t)MOST_PER_NODE * graph->n_nodes;
+    p->failed = false;
+    reserve(p, &p->nodes, most * sizeof(struct tensor *));
+    reserve(p, &p->steps, most * sizeof(struct step));
+    reserve(p, &p->tasks, most * sizeof(struct task));
+    // Tasks point into the arenas, so they are made again if one has grown meanwhile.
+    do {
+        p->moved = false;
+        rewrite(p, graph);
+    } while (p->moved && !p->failed);
+    if (p->failed)
+        return STATUS_ALLOC_FAILED;
+    struct graph rewritten = *graph;
+    rewritten.nodes = p->nodes.data;
+    rewritten.size = rewritten.n_nodes = p->node_count;
+    rewritten.uid = 0;
+    return p->cpu->iface.graph_compute(p->cpu, &rewritten);
+}
+
+void free_program(struct program *p) {
+    const struct arena arenas[] = {p->nodes,   p->steps,    p->tasks,
+                                   p->scratch, p->partials, p->activations.arena};
+    for (int i = 0; i < COUNT(arenas); i++)
+        free(arenas[i].data);
+    for (int i = 0; i < MEMOS; i++) {
+        free(p->plans.slots[i].arena.data);
+        free(p->turns.slots[i].arena.data);
+    }
+}

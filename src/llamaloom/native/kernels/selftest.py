@@ -1,0 +1,61 @@
+"""A few milliseconds of each kernel against the reference, before any model is trusted to them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from llamaloom.native.kernels import reference
+from llamaloom.native.kernels.device import PACKED_TYPES, Device
+from llamaloom.native.kernels.graph import Graph
+from llamaloom.native.kernels.reference import Array
+
+_TOLERANCE = 1e-4
+
+
+def first_failure(device: Device) -> str | None:
+    """The name of a kernel that gives a wrong result, if one does."""
+    random = np.random.default_rng(0)
+    rows = random.standard_normal((3, 256), np.float32)
+    for kind in PACKED_TYPES:
+        blocks = reference.random_blocks(random, kind, (40, 256))
+        with Graph(device) as graph:
+            product = graph.op("mul_mat", graph.weights(blocks, kind), graph.array(rows))
+            (found,) = graph.compute(product)
+        used = reference.rounded(rows, kind, vnni="VNNI" in device.name)
+        # A matrix product would start the threads of numpy's BLAS.
+        if _differs(found, np.einsum("rk,ck->rc", used, reference.weights(blocks, kind))):
+            return f"the product of {kind} weights"
+
+    queries = random.standard_normal((8, 4, 32), np.float32)
+    keys, values = random.standard_normal((2, 24, 2, 32)).astype(np.float16)
+    # The rows share 16 cells, and have one each of their own.
+    mask = np.where(np.hstack([np.ones((8, 16)), np.eye(8)]), 0, -np.inf).astype(np.float16)
+    with Graph(device) as graph:
+        (found,) = graph.compute(attend(graph, queries, keys, values, mask, 0.2))
+    if _differs(found, reference.attention(queries, keys, values, mask, 0.2)):
+        return "attention"
+
+    with Graph(device) as graph:
+        normal = graph.op("rms_norm", graph.array(rows), 0.0)
+        (found,) = graph.compute(graph.op("swiglu_split", normal, graph.array(rows)))
+    gate = rows / np.sqrt(np.mean(rows**2, -1, keepdims=True))
+    return "a gated norm" if _differs(found, gate / (1 + np.exp(-gate)) * rows) else None
+
+
+def attend(
+    graph: Graph,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    mask: Array,
+    scale: float,
+    cap: float = 0.0,
+) -> int:
+    """The node that llama.cpp would build for `reference.attention`."""
+    inputs = (graph.op("permute", graph.array(x), 0, 2, 1, 3) for x in (queries, keys, values))
+    return graph.op("flash_attn_ext", *inputs, graph.array(mask), scale, 0.0, cap)
+
+
+def _differs(found: Array, expected: Array) -> bool:
+    error = np.abs(found - expected.ravel()).max()
+    return not error <= _TOLERANCE * np.abs(expected).max()

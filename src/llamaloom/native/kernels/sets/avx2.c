@@ -1,0 +1,6 @@
+// AVX2 with FMA and F16C: Intel since Haswell, and every AMD Zen.
+#define KERNELS avx2_kernels
+#define VNNI 0
+#include "avx2.h"
+
+#include "../loops/all.h"
