@@ -55,7 +55,6 @@ class Kernels:
             "close": (None, c_void_p),
             "weights": (c_void_p, c_void_p),
             "counts": (ctypes.POINTER(c_int64 * len(Counts._fields)), c_void_p),
-            "peak": (c_int64, c_void_p, c_int64),
         }.items():
             function = getattr(c, f"loom_{name}")
             function.restype, function.argtypes = result, arguments
@@ -106,7 +105,3 @@ class Device:
     def counts(self) -> Counts:
         """The work done so far."""
         return Counts(*self._c.loom_counts(self.pointer).contents)
-
-    def multiply_at_peak(self, rounds: int) -> int:
-        """Sum products of bytes as fast as one core can, and return how many."""
-        return int(self._c.loom_peak(self.pointer, rounds))

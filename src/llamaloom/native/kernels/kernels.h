@@ -144,9 +144,6 @@ struct kernels {
     // `turns` holds a cosine and a sine wherever `x` holds the two halves of a pair.
     void (*rotate)(float *out, const float *x, const float *turns, int size, bool adjacent);
     void (*narrow)(half *out, const float *x, int64_t size);
-
-    // Repeats the fastest multiplication of bytes, and returns the number of products.
-    int64_t (*peak)(int64_t rounds);
 };
 
 extern const struct kernels avx2_kernels, avx2_vnni_kernels, avx512_kernels, avx512_vnni_kernels;

@@ -14,7 +14,6 @@
 
 #include "attend_own.h"
 #include "merge.h"
-#include "peak.h"
 #include "rows.h"
 
 #define MULTIPLIER(format, loop)                                                                   \
@@ -60,5 +59,4 @@ const struct kernels KERNELS = {
     .normalize = normalize,
     .rotate = rotate,
     .narrow = narrow,
-    .peak = peak,
 };

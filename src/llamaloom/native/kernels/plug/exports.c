@@ -92,4 +92,3 @@ EXPORT void loom_loaded(struct loom *loom) { loom->settings.mapped = false; }
 
 EXPORT struct buffer_type *loom_weights(struct loom *loom) { return &loom->weights; }
 EXPORT struct counts *loom_counts(struct loom *loom) { return &loom->counts; }
-EXPORT int64_t loom_peak(struct loom *loom, int64_t rounds) { return loom->kernels->peak(rounds); }

@@ -1,0 +1,38 @@
+import functools
+import os
+
+import pytest
+
+from llamaloom.native.kernels.choice import choose
+from llamaloom.native.kernels.device import LIBRARY, Device, Kernels
+from tests.native.kernels import builds
+
+SETS = ("AVX2", "AVX2 VNNI", "AVX-512", "AVX-512 VNNI")
+
+
+def skip_outside_ci(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def built():
+    if not LIBRARY.exists() or not Kernels(LIBRARY).sets:
+        skip_outside_ci(f"The kernels are {choose()}.")
+
+
+@functools.cache
+def _bound(path):
+    kernels = Kernels(path)
+    assert kernels.bind()
+    return kernels
+
+
+@pytest.fixture(params=SETS)
+def device(request):
+    """Each instruction set: as installed if the processor has it, and otherwise emulated."""
+    kernels = _bound(LIBRARY)
+    if builds.SANITIZED or request.param not in kernels.sets:
+        if not builds.has_simde():
+            skip_outside_ci("Emulating an instruction set needs SIMDe's headers.")
+        kernels = _bound(builds.emulated())
+    return Device(kernels, request.param, threads=3)

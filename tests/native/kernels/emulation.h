@@ -1,0 +1,28 @@
+// The intrinsics that AVX2 lacks, by SIMDe. Those that its older releases lack are two halves.
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+
+#define HALVES(function, x) {function(((__m128i *)&x)[0]), function(((__m128i *)&x)[1])}
+
+static inline __m512 widened_halves(__m256i x) {
+    union {
+        __m256 halves[2];
+        __m512 whole;
+    } out = {HALVES(_mm256_cvtph_ps, x)};
+    return out.whole;
+}
+
+static inline __m512i widened_shorts(__m256i x) {
+    union {
+        __m256i halves[2];
+        __m512i whole;
+    } out = {HALVES(_mm256_cvtepu16_epi32, x)};
+    return out.whole;
+}
+
+#undef _mm512_cvtph_ps
+#undef _mm512_cvtepu16_epi32
+#undef _mm256_dpbusd_avx_epi32
+#define _mm512_cvtph_ps widened_halves
+#define _mm512_cvtepu16_epi32 widened_shorts
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32

@@ -1,0 +1,170 @@
+from ctypes import c_bool
+
+import numpy as np
+import pytest
+
+from llamaloom.models.tensor_types import BY_NAME
+from llamaloom.native.kernels import reference
+from llamaloom.native.kernels.device import PACKED_TYPES
+from llamaloom.native.kernels.graph import Graph, ggml, read
+from llamaloom.native.kernels.selftest import first_failure
+
+THREADS = (1, 2, 3, 16)
+each_type = pytest.mark.parametrize("kind", PACKED_TYPES)
+
+
+def depth_of(random, kind):
+    return max(BY_NAME[kind].block, 32) * int(random.integers(1, 3 if "k" in kind else 8))
+
+
+def product(device, blocks, kind, rows, threads=1):
+    before = device.counts().products
+    with Graph(device, threads) as graph:
+        (found,) = graph.compute(
+            graph.op("mul_mat", graph.weights(blocks, kind), graph.array(rows))
+        )
+    assert device.counts().products == before + 1
+    return found.reshape(len(rows), -1)
+
+
+def assert_right(found, device, blocks, kind, rows):
+    weights = reference.weights(blocks, kind)
+    used = reference.rounded(rows, kind, vnni="VNNI" in device.name)
+    size = np.abs(used).sum(-1, keepdims=True) * np.abs(weights).max(-1)
+    assert np.all(np.abs(found - used @ weights.T) <= 1e-6 * size)
+
+
+def test_each_set_passes_the_self_test(device):
+    assert first_failure(device) is None
+
+
+@each_type
+def test_random_shapes_equal_the_reference(device, kind):
+    random = np.random.default_rng(1)
+    counts = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 23, 64, 65, 131, 512)
+    for index, count in enumerate(counts):
+        depth, columns = depth_of(random, kind), int(random.integers(32, 100))
+        blocks = reference.random_blocks(random, kind, (columns, depth))
+        rows = random.standard_t(2, (count, depth)).astype(np.float32)
+        found = product(device, blocks, kind, rows, THREADS[index % 4])
+        assert_right(found, device, blocks, kind, rows)
+
+
+@each_type
+def test_a_row_depends_on_no_other_and_not_on_the_threads(device, kind):
+    random = np.random.default_rng(2)
+    blocks = reference.random_blocks(random, kind, (70, 256))
+    rows = random.standard_t(2, (70, 256)).astype(np.float32)
+    together = product(device, blocks, kind, rows)
+    for threads, part in zip(THREADS, np.split(np.arange(70), [1, 3, 10]), strict=True):
+        assert np.array_equal(product(device, blocks, kind, rows[part], threads), together[part])
+
+
+@pytest.mark.parametrize("kind", PACKED_TYPES[:6])
+def test_the_largest_weights_and_activations_do_not_overflow(device, kind):
+    random = np.random.default_rng(3)
+    layout = BY_NAME[kind]
+    blocks = reference.random_blocks(random, kind, (40, 256)).reshape(40, -1, layout.block_bytes)
+    quants = {"q4_k": slice(4, None), "q5_k": slice(4, None), "q6_k": slice(0, 208)}
+    for column in range(40):
+        pattern = [[0x00], [0xFF], [0x7F], [0x80], [0x7F, 0x80]][column % 5]
+        part = blocks[column, :, quants.get(kind, slice(2, None))]
+        part[...] = np.resize(pattern, part.shape)
+    blocks = blocks.reshape(40, -1)
+    patterns = (
+        [1],
+        [-1],
+        [1, -1],
+        [1, 1, 0, 0],
+        [1, 0, 0, 0],
+        [1, 1] + [0] * 14,
+        [31.5, 31.5, 32.5],
+    )
+    rows = np.array([np.resize(p, 256) * size for p in patterns for size in (1, 1e-20, 1e30)], "f")
+    assert_right(product(device, blocks, kind, rows, 2), device, blocks, kind, rows)
+
+
+@each_type
+def test_zeros_give_zeros_and_a_fault_stays_in_its_row(device, kind):
+    random = np.random.default_rng(4)
+    blocks = reference.random_blocks(random, kind, (33, 256))
+    rows = random.standard_normal((6, 256), np.float32)
+    rows[0], rows[1] = 0, 1e-44
+    rows[2, 5], rows[3, 255], rows[4, 100] = np.inf, -np.inf, np.nan
+    found = product(device, blocks, kind, rows, 3)
+    assert not found[0].any()
+    assert np.abs(found[1]).max() < 1e-30
+    assert not np.isfinite(found[2:5]).any()
+    assert_right(found[5:], device, blocks, kind, rows[5:])
+
+
+@pytest.mark.parametrize("kind", ["q8_0", "q4_k"])
+def test_rounding_loses_little_beside_a_huge_activation(device, kind):
+    rows = np.random.default_rng(5).standard_normal((4, 2048), np.float32)
+    rows[:, 0] = 5000
+    error = reference.rounded(rows, kind, vnni="VNNI" in device.name) - rows
+    assert np.sqrt(np.mean(error[:, 32:] ** 2)) < 0.01
+
+
+@each_type
+@pytest.mark.parametrize("own_rows", [False, True])
+def test_each_row_goes_through_its_experts(device, kind, own_rows):
+    random = np.random.default_rng(6)
+    blocks = reference.random_blocks(random, kind, (5, 64, 256))
+    for threads, tokens in zip(THREADS, (1, 3, 90, 20), strict=True):
+        # Expert 0 takes more than a chunk, expert 4 nothing, and -1 means none.
+        ids = np.stack([np.zeros(tokens), random.integers(-1, 4, tokens)], 1).astype(np.int32)
+        rows = random.standard_normal((tokens, 2 if own_rows else 1, 256), np.float32)
+        with Graph(device, threads) as graph:
+            inputs = (graph.array(rows), graph.array(ids))
+            twice = [graph.op("mul_mat_id", graph.weights(blocks, kind), *inputs) for _ in "ab"]
+            found, again = graph.compute(*twice)
+        assert np.array_equal(found, again)
+        found, rows = found.reshape(tokens, 2, 64), np.broadcast_to(rows, (tokens, 2, 256))
+        assert not found[ids == -1].any()
+        for expert in np.unique(ids[ids >= 0]):
+            assert_right(found[ids == expert], device, blocks[expert], kind, rows[ids == expert])
+    assert device.counts().products == 8
+
+
+@each_type
+def test_packed_weights_read_back_whole_in_part_and_by_row(device, kind):
+    blocks = reference.random_blocks(np.random.default_rng(7), kind, (2100, 256))
+    ids = np.array([0, 2099, 31, 32, 31], np.int32)
+    with Graph(device, 2) as graph:
+        weights = graph.weights(blocks, kind)
+        assert device.counts().packed_bytes == blocks.size
+        (rows,) = graph.compute(graph.op("get_rows", weights, graph.array(ids)))
+        assert device.counts().unpacked_bytes == 0
+        assert np.array_equal(read(weights), blocks.ravel())
+        part = np.empty(1001, np.uint8)
+        ggml("backend_tensor_get", weights, part.ctypes, 777, part.size)
+    assert np.array_equal(part, blocks.ravel()[777:1778])
+    assert np.array_equal(rows.reshape(5, -1), reference.weights(blocks[ids], kind))
+
+
+def test_a_view_of_whole_panels_is_multiplied_in_place_and_any_other_is_declined(device):
+    random = np.random.default_rng(8)
+    blocks = reference.random_blocks(random, "q8_0", (128, 64))
+    rows, stride = random.standard_normal((3, 64), np.float32), blocks.shape[1]
+    with Graph(device) as graph:
+        weights, inputs = graph.weights(blocks, "q8_0"), graph.array(rows)
+        aligned, ragged = (
+            graph.op("mul_mat", graph.op("view_2d", weights, 64, 40, stride, at * stride), inputs)
+            for at in (32, 8)
+        )
+        assert not ggml("backend_dev_supports_op", device.pointer, ragged, result=c_bool)
+        (found,) = graph.compute(aligned)
+    assert_right(found.reshape(3, 40), device, blocks[32:72], "q8_0", rows)
+
+
+def test_an_input_that_changes_in_place_is_rounded_again(device):
+    random = np.random.default_rng(9)
+    blocks = reference.random_blocks(random, "q8_0", (32, 64))
+    rows = random.standard_normal((4, 64), np.float32)
+    with Graph(device, 2) as graph:
+        weights, inputs = graph.weights(blocks, "q8_0"), graph.array(rows)
+        first = graph.op("mul_mat", weights, inputs)
+        doubled = graph.op("scale_inplace", inputs, 2.0)
+        before, _, after = graph.compute(first, doubled, graph.op("mul_mat", weights, inputs))
+    assert np.array_equal(after, 2 * before)
