@@ -47,7 +47,9 @@ int main(int count, char **arguments) {
             params.n_ctx = a;
             params.n_seq_max = b;
             params.n_threads = params.n_threads_batch = atoi(arguments[2]);
-            params.flash_attn = params.graph_reuse = true;
+            params.graph_reuse = true;
+            // Its flash attention aborts on a batch of several sequences that share no cell.
+            params.flash_attn = b == 1;
             if (context)
                 llama_free(context);
             context = llama_init_from_model(model, params);

@@ -36,8 +36,8 @@ static const struct layout LAYOUTS[FORMATS] = {
     [Q8_0] = {.weights = 32, .words_at = 2, .words = 8, .halves = 1, .offset = 128},
     [Q4_0] = {.weights = 32, .words_at = 2, .words = 4, .halves = 1},
     [Q5_0] = {.weights = 32, .words_at = 2, .words = 5, .halves = 1},
-    [Q4_K] = {.weights = 256, .words = 36},
-    [Q5_K] = {.weights = 256, .words = 44},
+    [Q4_K] = {.weights = 256, .words_at = 4, .words = 35, .halves = 2},
+    [Q5_K] = {.weights = 256, .words_at = 4, .words = 43, .halves = 2},
     [Q6_K] = {.weights = 256, .words = 52, .halves_at = 208, .halves = 1, .offset = 32},
     [F16] = {.weights = 32, .halves = 32},
     [BF16] = {.weights = 32, .halves = 32},
@@ -67,7 +67,7 @@ struct chunk {
     float *out[CHUNK];
     // For F16 and BF16.
     const float *in[CHUNK];
-    // For quantized weights: [depth / 32][rows], and [rows].
+    // Only for quantized weights: [depth / 32][rows], and [rows].
     const struct group *groups;
     const float *units;
 };

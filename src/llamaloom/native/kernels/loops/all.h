@@ -16,10 +16,22 @@
 #include "merge.h"
 #include "rows.h"
 
+static void write_sums(const float *sums, const struct chunk *chunk, int64_t column, int columns) {
+    for (int row = 0; row < chunk->rows; row++, sums += PANEL) {
+        const float unit = chunk->units ? chunk->units[row] : 1;
+        float *out = chunk->out[row] + column;
+        UNROLLED (v, PANEL / LANES)
+            if (v * LANES < columns)
+                store_some(out + v * LANES, load(sums + v * LANES) * unit, columns - v * LANES);
+    }
+}
+
 #define MULTIPLIER(format, loop)                                                                   \
     static void multiply_##format(const uint8_t *panel, const struct chunk *chunk, int64_t column, \
                                   int columns) {                                                   \
-        loop(format, panel, chunk, column, columns);                                               \
+        _Alignas(64) float sums[CHUNK * PANEL];                                                    \
+        loop(format, panel, chunk, sums);                                                          \
+        write_sums(sums, chunk, column, columns);                                                  \
     }
 
 MULTIPLIER(Q8_0, multiply_bytes)

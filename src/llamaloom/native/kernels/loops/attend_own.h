@@ -36,8 +36,10 @@ INLINE void score_own(int heads, const struct attention *a, const struct own_row
     const int size = a->key_size, width = own->key_width;
     for (int d = 0; d < size; d += LANES) {
         floats query[OWN_HEADS];
-        UNROLLED (h, heads)
+        UNROLLED (h, heads) {
             query[h] = load(own->queries + (head + h) * width + d);
+            KEEP(query[h]);
+        }
         UNROLLED (i, OWN_WIDTH) {
             const floats key = load_f16(own->reads[cell + i] + offset + vector_start(d, size));
             UNROLLED (h, heads)

@@ -133,7 +133,7 @@ static void widen_cells(const struct attention *a, int kv_head, struct cells cel
 // sums[i] += scalars[i * across + j * along] * lanes[j], for each j under `count`.
 INLINE void multiply_strip(int vectors, floats sums[STRIP][TILE_VECTORS], const float *lanes,
                            const float *scalars, int64_t across, int64_t along, int count) {
-    _Pragma("GCC unroll 2") for (int j = 0; j < count; j++, lanes += QUERY_TILE, scalars += along) {
+    ROLLED for (int j = 0; j < count; j++, lanes += QUERY_TILE, scalars += along) {
         floats x[TILE_VECTORS];
         UNROLLED (v, vectors) {
             x[v] = load(lanes + v * LANES);

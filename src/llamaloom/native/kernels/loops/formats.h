@@ -4,92 +4,103 @@
 // slice in eight steps of four bytes a column.
 #pragma once
 
-// [16 weights][column] and [slice][column].
+// The masks are here so that they are operands in memory, and take no register from the weights.
 struct factors {
-    _Alignas(64) float scale[16][PANEL];
-    float minimum[8][PANEL];
+    words nibble, top_bits[3];
+    // For a block of several slices: [scale][column] and [slice][column].
+    float scale[16][PANEL], minimum[8][PANEL];
 };
+
+INLINE void start_factors(struct factors *out) {
+    out->nibble = all_words(0x0f0f0f0f);
+    UNROLLED (count, 3)
+        out->top_bits[count] = all_words(((1u << count) - 1) * 0x10101010);
+    __asm__("" : : "r"(out) : "memory");
+}
 
 INLINE bool has_minimum(enum format format) { return !LAYOUTS[format].offset; }
 
-// Which row of `factors.scale` applies to a step.
-INLINE int scale_row(enum format format, int slice, int step) {
-    return format == Q6_K ? 2 * slice + step / 4 : slice;
-}
-
 INLINE words word_at(const uint8_t *block, int word, int column) {
-    return load_words(block + 4 * (word * PANEL + column));
+    return load_words(block + 4 * word * PANEL + 4 * (size_t)column);
 }
 
-INLINE floats half_at(enum format format, const uint8_t *block, int column) {
-    return load_f16(block + 4 * LAYOUTS[format].words * PANEL + 2 * column);
+INLINE floats half_at(enum format format, const uint8_t *block, int index, int column) {
+    return load_f16(block + (4 * LAYOUTS[format].words + 2 * index) * PANEL + 2 * (size_t)column);
 }
 
-// The low half of each word, as a float. Scaling the shifted bits also gets denormals right.
-INLINE floats low_half(words x) {
-    floats size = (floats)((x & 0x7fff) << 13) * 0x1p112f;
-    size = choose(size < all(65536), size, all(INFINITY));
-    return (floats)((words)size | (x >> 15 << 31));
+INLINE floats signed_byte(words x, int index) {
+    return to_floats((words)((ints)(x << (24 - 8 * index)) >> 24));
 }
 
-INLINE void read_k_factors(const uint8_t *block, int column, struct factors *out) {
-    const words both = word_at(block, 0, column), late = word_at(block, 3, column);
+// Q4_K and Q5_K have eight scales and eight minimums of six bits, in three words.
+INLINE void read_six_bit_factors(enum format format, const uint8_t *block, int column,
+                                 struct factors *out) {
+    const words late = word_at(block, 2, column);
     UNROLLED (kind, 2) {
-        const floats unit = low_half(both >> 16 * kind);
-        const words early = word_at(block, 1 + kind, column);
-        const words six_bits[2] = {
+        const floats unit = half_at(format, block, kind, column);
+        const words early = word_at(block, kind, column);
+        const words bytes[2] = {
             early & 0x3f3f3f3f,
-            (late >> 4 * kind & 0x0f0f0f0f) | (early >> 2 & 0x30303030),
+            (late >> 4 * kind & out->nibble) | (early >> 2 & out->top_bits[2]),
         };
-        UNROLLED (slice, 8) {
-            floats factor = unit * to_floats(six_bits[slice / 4] >> 8 * (slice % 4) & 0xff);
-            store((kind ? out->minimum : out->scale)[slice] + column, factor);
-        }
+        UNROLLED (slice, 8)
+            store((kind ? out->minimum : out->scale)[slice] + column,
+                  unit * to_floats(bytes[slice / 4] >> 8 * (slice % 4) & 0xff));
     }
 }
 
 INLINE void read_factors(enum format format, const uint8_t *block, int column,
                          struct factors *out) {
-    if (format == Q4_K || format == Q5_K) {
-        read_k_factors(block, column, out);
+    if (format != Q6_K) {
+        read_six_bit_factors(format, block, column, out);
         return;
     }
-    const floats unit = half_at(format, block, column);
-    if (format == Q6_K) {
-        UNROLLED (i, 16) {
-            ints top = (ints)(word_at(block, 48 + i / 4, column) << (24 - 8 * (i % 4)));
-            store(out->scale[i] + column, unit * to_floats((words)(top >> 24)));
-        }
-        return;
-    }
-    store(out->scale[0] + column, unit);
-    if (has_minimum(format))
-        store(out->minimum[0] + column, unit * (format == Q4_0 ? 8.f : 16.f));
+    const floats unit = half_at(format, block, 0, column);
+    UNROLLED (i, 16)
+        store(out->scale[i] + column,
+              unit * signed_byte(word_at(block, 48 + i / 4, column), i % 4));
 }
 
-INLINE words nibbles(words x, int high) { return (high ? x >> 4 : x) & 0x0f0f0f0f; }
+INLINE floats read_scale(enum format format, const uint8_t *block, const struct factors *factors,
+                         int slice, int step, int column) {
+    if (LAYOUTS[format].weights == 32)
+        return half_at(format, block, 0, column);
+    return load(factors->scale[format == Q6_K ? 2 * slice + step / 4 : slice] + column);
+}
+
+INLINE floats read_minimum(enum format format, floats scale, const struct factors *factors,
+                           int slice, int column) {
+    if (LAYOUTS[format].weights == 32)
+        return scale * (format == Q4_0 ? 8.f : 16.f);
+    return load(factors->minimum[slice] + column);
+}
+
+INLINE words nibbles(const struct factors *f, words x, int high) {
+    return (high ? x >> 4 : x) & f->nibble;
+}
 
 // Moves `count` bits of each byte from position `from` to just above the nibble.
-INLINE words top_bits(words x, int from, int count) {
-    return (from <= 4 ? x << (4 - from) : x >> (from - 4)) & (((1u << count) - 1) * 0x10101010);
+INLINE words top_bits(const struct factors *f, words x, int from, int count) {
+    return (from <= 4 ? x << (4 - from) : x >> (from - 4)) & f->top_bits[count];
 }
 
-INLINE words read_step(enum format format, const uint8_t *block, int slice, int step, int column) {
+INLINE words read_step(enum format format, const uint8_t *block, const struct factors *f, int slice,
+                       int step, int column) {
     switch (format) {
     case Q4_0:
-        return nibbles(word_at(block, step % 4, column), step / 4);
+        return nibbles(f, word_at(block, step % 4, column), step / 4);
     case Q5_0:
-        return nibbles(word_at(block, 1 + step % 4, column), step / 4) |
-               top_bits(word_at(block, 0, column), step, 1);
+        return nibbles(f, word_at(block, 1 + step % 4, column), step / 4) |
+               top_bits(f, word_at(block, 0, column), step, 1);
     case Q4_K:
-        return nibbles(word_at(block, 4 + slice / 2 * 8 + step, column), slice % 2);
+        return nibbles(f, word_at(block, 3 + slice / 2 * 8 + step, column), slice % 2);
     case Q5_K:
-        return nibbles(word_at(block, 12 + slice / 2 * 8 + step, column), slice % 2) |
-               top_bits(word_at(block, 4 + step, column), slice, 1);
+        return nibbles(f, word_at(block, 11 + slice / 2 * 8 + step, column), slice % 2) |
+               top_bits(f, word_at(block, 3 + step, column), slice, 1);
     case Q6_K:
-        return nibbles(word_at(block, slice / 4 * 16 + slice % 2 * 8 + step, column),
+        return nibbles(f, word_at(block, slice / 4 * 16 + slice % 2 * 8 + step, column),
                        slice / 2 % 2) |
-               top_bits(word_at(block, 32 + slice / 4 * 8 + step, column), slice % 4 * 2, 2);
+               top_bits(f, word_at(block, 32 + slice / 4 * 8 + step, column), slice % 4 * 2, 2);
     default:
         return word_at(block, step, column);
     }

@@ -6,8 +6,8 @@
 
 #include "formats.h"
 
-// How far ahead of its use a weight is asked for.
-enum { PREFETCH_BYTES = 3072 };
+// A block is not read in order, so weights are asked for a whole block and this far ahead.
+enum { PREFETCH_BYTES = 2048 };
 
 // The steps that are summed as integers, and the vectors of columns whose weights are held.
 INLINE int held_steps(enum format format) { return VNNI && format != Q6_K ? 8 : 4; }
@@ -58,50 +58,60 @@ INLINE void add_products(enum format format, const struct held *held, const stru
     }
 }
 
+INLINE void hold(enum format format, const uint8_t *block, const struct factors *factors, int slice,
+                 int first, int column, struct held *held) {
+    // Unless it is made to forget them, GCC keeps the words that two slices share on the stack.
+    __asm__ volatile("" : "+r"(block) : : "memory");
+    UNROLLED (v, held_vectors(format)) {
+        const int at = column + v * LANES;
+        held->scale[v] = read_scale(format, block, factors, slice, first, at);
+        if (has_minimum(format) && first == 0)
+            held->minimum[v] = read_minimum(format, held->scale[v], factors, slice, at);
+        UNROLLED (step, held_steps(format)) {
+            held->weights[v][step] = read_step(format, block, factors, slice, first + step, at);
+            KEEP(held->weights[v][step]);
+        }
+    }
+}
+
 INLINE void multiply_slice(enum format format, const uint8_t *block, int slice,
                            const struct factors *factors, const struct group *groups, int rows,
                            float *sums) {
-    const int steps = held_steps(format), vectors = held_vectors(format);
-    const int lines = divide_up(PANEL * block_bytes(format) * 32 / LAYOUTS[format].weights, 64);
-    const int passes = PANEL / (vectors * LANES) * 8 / steps;
-    const uint8_t *ahead = block + PREFETCH_BYTES + slice * lines * 64;
-    UNROLLED (pass, passes) {
-        const int first = pass % (8 / steps) * steps, column = pass / (8 / steps) * vectors * LANES;
-        UNROLLED (line, lines)
-            if (line * passes / lines == pass)
-                __builtin_prefetch(ahead + line * 64);
-        struct held held;
-        UNROLLED (v, vectors) {
-            const int at = column + v * LANES;
-            held.scale[v] = load(factors->scale[scale_row(format, slice, first)] + at);
-            held.minimum[v] = has_minimum(format) ? load(factors->minimum[slice] + at) : all(0);
-            UNROLLED (step, steps) {
-                held.weights[v][step] = read_step(format, block, slice, first + step, at);
-                KEEP(held.weights[v][step]);
-            }
+    const int width = held_vectors(format) * LANES;
+    // The bytes that one column has in a slice.
+    const int share = divide_up(block_bytes(format) * 32, LAYOUTS[format].weights);
+    const uint8_t *ahead = block + PANEL * (block_bytes(format) + slice * share) + PREFETCH_BYTES;
+    ROLLED for (int column = 0; column < PANEL; column += width, ahead += width * share) {
+        // Unrolled, this loop would outgrow the cache of decoded instructions.
+        __asm__("" : "+r"(column));
+        UNROLLED (line, divide_up(width * share, 64))
+            __builtin_prefetch(ahead + line * 64);
+        UNROLLED (part, 8 / held_steps(format)) {
+            struct held held;
+            hold(format, block, factors, slice, 4 * part, column, &held);
+            const struct group *group = groups;
+            float *out = sums + column;
+            do {
+                add_products(format, &held, group, 4 * part, out);
+                out += PANEL;
+            } while (++group < groups + rows);
         }
-        ROLLED for (int row = 0; row < rows; row++)
-            add_products(format, &held, groups + row, first, sums + row * PANEL + column);
     }
 }
 
 INLINE void multiply_bytes(enum format format, const uint8_t *block, const struct chunk *chunk,
-                           int64_t column, int columns) {
+                           float *sums) {
     const int rows = chunk->rows, slices = LAYOUTS[format].weights / 32;
     const struct group *groups = chunk->groups, *end = groups + chunk->depth / 32 * rows;
-    _Alignas(64) float sums[CHUNK * PANEL];
     memset(sums, 0, rows * PANEL * sizeof(float));
+    struct factors factors;
+    start_factors(&factors);
     for (; groups < end; block += PANEL * block_bytes(format)) {
-        struct factors factors;
-        UNROLLED (v, PANEL / LANES)
-            read_factors(format, block, v * LANES, &factors);
+        ROLLED for (int c = 0; slices > 1 && c < PANEL; c += LANES)
+            read_factors(format, block, c, &factors);
         UNROLLED (slice, slices) {
             multiply_slice(format, block, slice, &factors, groups, rows, sums);
             groups += rows;
         }
     }
-    for (int row = 0; row < rows; row++)
-        for (int c = 0; c < columns; c += LANES)
-            store_some(chunk->out[row] + column + c,
-                       load(sums + row * PANEL + c) * chunk->units[row], columns - c);
 }

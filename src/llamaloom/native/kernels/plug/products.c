@@ -137,10 +137,8 @@ static void fill_chunk(struct chunk *chunk, const struct prepared *p, const stru
         chunk->out[i] = (float *)node->data + row * node->ne[0];
         chunk->in[i] = p->groups ? NULL : input_of(node, row);
     }
-    if (p->groups) {
-        chunk->groups = p->groups + batch.first * chunk->depth / 32;
-        chunk->units = p->units + batch.first;
-    }
+    chunk->groups = p->groups ? p->groups + batch.first * chunk->depth / 32 : NULL;
+    chunk->units = p->units ? p->units + batch.first : NULL;
 }
 
 // An item is one panel for one batch.
