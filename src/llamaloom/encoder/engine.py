@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
@@ -16,7 +15,8 @@ from llamaloom.encoder.packer import Call, Item, Packer
 from llamaloom.engine import shutdown
 from llamaloom.engine.cpu.threads import Claim, become_engine_thread, on_engine_thread
 from llamaloom.errors import ClosedError, ModelError
-from llamaloom.native.encoder import FIRST_CAPACITY, EncoderParams, Floats, NativeEncoder, Piece
+from llamaloom.host.interrupts import held_interrupts
+from llamaloom.native.encoder import FIRST_CAPACITY, EncoderParams, NativeEncoder
 from llamaloom.native.model import NativeModel
 
 
@@ -54,19 +54,18 @@ class EncodingEngine:
         self._stopped = False
         self._lanes = [Lane(lambda: first, lambda: self._closing)]
         self._thread = threading.Thread(target=self._run, name="llamaloom-encoder", daemon=True)
-        shutdown.running.add(self)
-        self._thread.start()
+        with held_interrupts():
+            shutdown.running.add(self)
+            self._thread.start()
 
-    def submit(self, inputs: Sequence[Piece], pooling: str | None) -> Future[list[Floats]]:
-        """An output for each input, in order. Cancelling the future drops what is left."""
-        call = Call(inputs, pooling)
-        if not inputs:
-            call.future.set_result([])
-            return call.future
+    def submit(self, call: Call) -> None:
+        """Compute an output for each input, in order. Settling the outcome drops what is left."""
+        if not call.inputs:
+            call.outcome.settle([])
+            return
         self._inbox.put(call)
         if self._stopped:
-            _fail(call, _closed())
-        return call.future
+            call.outcome.fail(_closed())
 
     def close(self) -> None:
         """Stop after the batches in flight, fail every call, and free the contexts."""
@@ -140,7 +139,7 @@ class EncodingEngine:
     def _deliver(self, batch: list[Item], future: Future[Computed]) -> None:
         if error := future.exception():
             for item in batch:
-                _fail(item.call, error)
+                item.call.outcome.fail(error)
             return
         computed = future.result()
         self.stats = EncoderStats(
@@ -149,15 +148,16 @@ class EncodingEngine:
             self.stats.inputs + len(computed.outputs),
         )
         if not computed.outputs:
-            _fail(batch[0].call, _closed())
+            batch[0].call.outcome.fail(_closed())
         for (call, index, _), output in zip(batch, computed.outputs, strict=False):
             if not np.isfinite(output).all():
                 cause = f"The model's output for input {index:,} is not finite."
-                _fail(call, ModelError(f"{cause} Its weights are damaged, or overflow their type."))
+                call.outcome.fail(
+                    ModelError(f"{cause} Its weights are damaged, or overflow their type.")
+                )
             call.outputs[index] = output
             if len(call.outputs) == len(call.inputs):
-                with contextlib.suppress(InvalidStateError):
-                    call.future.set_result([call.outputs[i] for i in range(len(call.inputs))])
+                call.outcome.settle([call.outputs[i] for i in range(len(call.inputs))])
 
     def _shut_down(self) -> None:
         self._stopped = True
@@ -165,7 +165,7 @@ class EncodingEngine:
         self._receive(block=False)
         begun = [item.call for _, batch in self._in_flight.values() for item in batch]
         for call in (*self._packer.calls, *begun):
-            _fail(call, _closed())
+            call.outcome.fail(_closed())
         self._packer.calls.clear()
         for lane in self._lanes:
             lane.close()
@@ -175,8 +175,3 @@ class EncodingEngine:
 
 def _closed() -> ClosedError:
     return ClosedError("The model was closed before the call finished.")
-
-
-def _fail(call: Call, error: BaseException) -> None:
-    with contextlib.suppress(InvalidStateError):
-        call.future.set_exception(error)

@@ -79,7 +79,7 @@ class Lane:
         tokens, pooling = item.piece.tokens, item.call.pooling
         parts: list[Floats] = []
         for start in range(0, len(tokens), encoder.rows):
-            if item.call.future.done() or self._stopping():
+            if item.call.outcome.done() or self._stopping():
                 return Computed([], len(parts), start)
             piece = Piece(tokens[start : start + encoder.rows], start)
             part = _pool(encoder.compute([piece], threads), pooling)

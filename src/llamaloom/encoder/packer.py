@@ -5,10 +5,10 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import NamedTuple
 
 from llamaloom.engine.cpu.tiling import TILE
+from llamaloom.host.promise import Promise
 from llamaloom.native.encoder import Floats, Piece
 
 
@@ -18,7 +18,7 @@ class Call:
     def __init__(self, inputs: Sequence[Piece], pooling: str | None) -> None:
         self.inputs = inputs
         self.pooling = pooling
-        self.future: Future[list[Floats]] = Future()
+        self.outcome: Promise[list[Floats]] = Promise()
         self.outputs: dict[int, Floats] = {}
         self.waiting = sorted(range(len(inputs)), key=self.length)
         self.waiting_tokens = sum(len(piece.tokens) for piece in inputs)
@@ -57,7 +57,7 @@ class Packer:
 
     def drop_finished(self) -> None:
         """Forget the calls that were cancelled, have failed or have nothing left to compute."""
-        self.calls = deque(call for call in self.calls if call.waiting and not call.future.done())
+        self.calls = deque(call for call in self.calls if call.waiting and not call.outcome.done())
 
     def next_round(self, lanes: int, longest_shared: int) -> list[list[Item]]:
         """Batches to run side by side. One that is long, or the last of the work, runs alone."""

@@ -62,7 +62,8 @@ class Batcher:
         limits = Checkpoints(max_bytes=max(cache_bytes // 4, _LEAST_CHECKPOINT_BYTES))
         self.admission = Admission(setting, seats, self.cache, limits)
         self.deadline = math.inf
-        self.ended = 0
+        # The jobs that were submitted and have not ended, in order. Any thread may add one.
+        self.unfinished: dict[Job[Any], None] = {}
         self._policy = policy
         self._ids = itertools.count()
         self._served: dict[Adapters, int] = {}
@@ -86,6 +87,8 @@ class Batcher:
         if job.added and not job.done:
             _guarded(job, action)
             self._retire([job])
+        else:
+            self.unfinished.pop(job, None)
 
     def fail(self, jobs: Sequence[Job[Any]], error: Callable[[], BaseException]) -> None:
         """End those of `jobs` that have not ended yet."""
@@ -262,14 +265,11 @@ class Batcher:
             _guarded(job, self.admission.remove, job)
             if self.speculator.model:
                 self.speculator.model.forget(job)
-        self.ended += len(done)
+            self.unfinished.pop(job, None)
         # Whoever hears of the end may ask for the figures at once.
         self.report()
         for job in done:
-            if job.error:
-                job.mailbox.fail(job.error)
-            else:
-                job.mailbox.finish(job.result())
+            job.mailbox.end(None if job.error else job.result(), job.error)
 
 
 def demands(jobs: Sequence[Job[Any]]) -> list[Demand]:

@@ -7,7 +7,6 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
@@ -17,6 +16,8 @@ from llamaloom.engine.cpu.threads import await_work, become_engine_thread, on_en
 from llamaloom.engine.dispatch import Dispatch, Gate
 from llamaloom.engine.jobs.job import Job
 from llamaloom.errors import ClosedError, OverloadedError
+from llamaloom.host.interrupts import held_interrupts
+from llamaloom.host.promise import Promise
 
 _T = TypeVar("_T")
 # What to run, and whom to tell if it fails or never runs.
@@ -26,58 +27,58 @@ _logger = logging.getLogger("llamaloom")
 
 
 class Engine:
-    """Every method may be called from any thread. Only `submit` and `join` take a lock or wait."""
+    """Every method may be called from any thread. None takes a lock, and only `join` waits."""
 
     def __init__(self, batcher: Batcher, capacity: int, dispatch: Dispatch = "immediate") -> None:
         self.batcher = batcher
         self._capacity = capacity
         self._gate = Gate(dispatch)
         self._commands: SimpleQueue[_Command] = SimpleQueue()
-        self._submitted = 0
-        self._submitting = threading.Lock()
         self._closing = False
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name="llamaloom-engine", daemon=True)
-        shutdown.running.add(self)
-        self._thread.start()
+        with held_interrupts():
+            shutdown.running.add(self)
+            self._thread.start()
 
     @property
     def stopped(self) -> bool:
         """Whether the thread has ended, because it was closed or because it failed."""
         return self._stopped
 
-    def call(self, function: Callable[[], _T]) -> Future[_T]:
+    def call(self, function: Callable[[], _T]) -> Promise[_T]:
         """Run `function` on the engine's thread."""
-        future: Future[_T] = Future()
-        self._post(lambda: future.set_result(function()), future.set_exception)
-        return future
+        promise: Promise[_T] = Promise()
+        self._post(lambda: promise.settle(function()), promise.fail)
+        return promise
 
     def submit(self, job: Job[Any], prepare: Callable[[], object] | None = None) -> None:
         """Queue a job. `prepare` runs first, on the engine's thread."""
-        with self._submitting:
-            if self._submitted - self.batcher.ended >= self._capacity:
-                raise OverloadedError(
-                    f"{self._capacity:,} requests are running or queued, which is the limit. "
-                    "Try again later, raise max_queue, or use map, which paces itself."
-                )
-            self._submitted += 1
+        unfinished = self.batcher.unfinished
+        unfinished[job] = None
+        if len(unfinished) > self._capacity and job in list(unfinished)[self._capacity :]:
+            del unfinished[job]
+            raise OverloadedError(
+                f"{self._capacity:,} requests are running or queued, which is the limit. "
+                "Try again later, raise max_queue, or use map, which paces itself."
+            )
 
         def add() -> None:
             try:
                 if prepare:
                     prepare()
             except BaseException:
-                self.batcher.ended += 1
+                del unfinished[job]
                 raise
             self.batcher.add(job)
 
         self._post(add, job.mailbox.fail)
 
-    def apply(self, job: Job[Any], action: Callable[[], object]) -> Future[None]:
+    def apply(self, job: Job[Any], action: Callable[[], object]) -> Promise[None]:
         """Run one of the job's methods, unless it has ended."""
         return self.call(lambda: self.batcher.apply(job, action))
 
-    def cancel(self, job: Job[Any]) -> Future[None]:
+    def cancel(self, job: Job[Any]) -> Promise[None]:
         """Stop a job before the next batch."""
         return self.apply(job, lambda: job.fail(ClosedError("The request was cancelled.")))
 
@@ -100,9 +101,10 @@ class Engine:
             self._thread.join()
 
     def _post(self, run: Callable[[], object], fail: Callable[[BaseException], object]) -> None:
-        self._commands.put((run, fail))
+        if not self._stopped:
+            self._commands.put((run, fail))
         if self._stopped:
-            self._abandon_commands()
+            fail(ClosedError("The context is closed."))
 
     def _run(self) -> None:
         become_engine_thread()
@@ -168,16 +170,9 @@ class Engine:
             if batcher.speculator.model:
                 batcher.speculator.model.memory.backend.close()
             self._stopped = True
-            self._abandon_commands()
+            while not self._commands.empty():
+                self._commands.get()[1](ClosedError("The context is closed."))
             shutdown.running.discard(self)
-
-    def _abandon_commands(self) -> None:
-        while True:
-            try:
-                _, fail = self._commands.get_nowait()
-            except Empty:
-                return
-            fail(ClosedError("The context is closed."))
 
 
 def _ignore(_: BaseException) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from llamaloom.errors import InsufficientMemoryError
 from llamaloom.host import cgroups
+from llamaloom.host.interrupts import held_interrupts
 from llamaloom.host.sizes import format_bytes
 
 # Reentrant, because the garbage collector can release a reservation inside the lock.
@@ -53,7 +54,7 @@ def reserve(
     what: str, *, ram: int, vram: int = 0, free_vram: int = 0, check: bool = True, remedy: str = ""
 ) -> Reservation:
     """Check that `what` fits and promise it the memory, in one step, until it is released."""
-    with _lock:
+    with held_interrupts(), _lock:
         if check:
             _require(what, "RAM", ram, available_ram(), remedy)
             _require(what, "VRAM", vram, available_vram(free_vram), remedy)

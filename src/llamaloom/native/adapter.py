@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from llamaloom.host.interrupts import held_interrupts
 from llamaloom.native.handle import Handle
 from llamaloom.native.library import captured_errors, library
 from llamaloom.native.model import NativeModel, load_failure
@@ -14,14 +15,14 @@ def load_adapter(model: NativeModel, path: str | os.PathLike[str]) -> Handle:
     api = library()
     weights = model.handle.retain()
     # The model keeps an unguarded list of its adapters.
-    with model.adapter_lock, captured_errors() as errors:
+    with captured_errors() as errors, model.adapter_lock:
         pointer = api.llama_adapter_lora_init(weights, os.fsencode(path))
     if not pointer:
         model.handle.release()
         raise load_failure(f"load the adapter {os.fspath(path)}", errors)
 
     def free(adapter: int) -> None:
-        with model.adapter_lock:
+        with held_interrupts(), model.adapter_lock:
             api.llama_adapter_lora_free(adapter)
         model.handle.release()
 

@@ -13,9 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamaloom.errors import InputError, InsufficientMemoryError, ModelError
+from llamaloom.host.interrupts import held_interrupts
 from llamaloom.models.tensor_types import BY_NAME
 from llamaloom.native.batch import Batch, Span
-from llamaloom.native.library import captured_errors, held_interrupts, library, quick
+from llamaloom.native.library import captured_errors, library, quick
 from llamaloom.native.model import NativeModel, load_failure
 
 MAX_SLOTS = 256

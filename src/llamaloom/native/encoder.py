@@ -168,7 +168,7 @@ class NativeEncoder:
         native.embeddings = True
         native.no_perf = True
         native.pooling_type = _RANK if params.rank else _NO_POOLING
-        with params.admit(capacity, rows), self._serial, captured_errors() as errors:
+        with params.admit(capacity, rows), captured_errors() as errors, self._serial:
             pointer = api.llama_init_from_model(self._model.handle.pointer, native)
         if not pointer:
             raise load_failure(f"create a context of {capacity:,} tokens", errors)

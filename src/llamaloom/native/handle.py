@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 from llamaloom.errors import ClosedError, StateError
@@ -30,44 +30,42 @@ def refuse_pickling(what: str) -> NoReturn:
 class Handle:
     """Counts the users of a pointer. `with handle as pointer:` is one use.
 
-    `close` never waits: the last user frees the pointer.
+    `close` never waits: the last user frees the pointer. It takes no lock, which an interrupted
+    user could leave held: a user signs in and then looks at `closed`, and `close` does the reverse.
     """
 
     def __init__(self, pointer: int, free: Callable[[int], object], what: str) -> None:
         self.pointer = pointer
         self.closed = False
-        self._free = free
+        self._free = [free]
         self._what = what
         self._pid = os.getpid()
-        self._users = 1
-        # Reentrant, because the garbage collector can run a finalizer inside the lock.
-        self._lock = threading.RLock()
+        self._users: list[None] = []
 
     def retain(self) -> int:
         """Keep the pointer valid until the matching `release`."""
         check_process(self._pid, self._what)
-        with self._lock:
-            if self.closed:
-                raise ClosedError(f"The {self._what} is closed.")
-            self._users += 1
+        self._users.append(None)
+        if self.closed:
+            self.release()
+            raise ClosedError(f"The {self._what} is closed.")
         return self.pointer
 
     def release(self) -> None:
         """End one use."""
-        with self._lock:
-            self._users -= 1
-            last = self._users == 0
-        if last:
-            self._free(self.pointer)
+        self._users.pop()
+        if self.closed:
+            self.close()
 
     def close(self) -> None:
         """Refuse new users, and free the pointer once the present ones are done."""
         if self._pid != os.getpid():
             return
-        with self._lock:
-            was_closed, self.closed = self.closed, True
-        if not was_closed:
-            self.release()
+        self.closed = True
+        if not self._users:
+            # Of those who get here, one takes the function.
+            with suppress(IndexError):
+                self._free.pop()(self.pointer)
 
     def __enter__(self) -> int:
         return self.retain()

@@ -6,11 +6,12 @@ import atexit
 import ctypes
 import functools
 import logging
-import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+from llamaloom.host.interrupts import held_interrupts
 
 _ERROR, _CONTINUED = 4, 5
 # The engine's warnings are routine (a full pool, a padded size), and its errors come back as
@@ -26,7 +27,9 @@ _callbacks: list[object] = []
 
 def library() -> Any:
     """The engine's C bindings, ready for use."""
-    with _lock:
+    if _load.cache_info().currsize:
+        return _load()
+    with held_interrupts(), _lock:
         return _load()
 
 
@@ -69,34 +72,6 @@ def release_helpers() -> None:
     engine = _load()._lib
     if hasattr(engine, "omp_pause_resource_all") and not hasattr(engine, "__kmpc_fork_call"):
         engine.omp_pause_resource_all(_SOFT_PAUSE)
-
-
-@contextmanager
-def held_interrupts() -> Iterator[list[BaseException]]:
-    """Put off Ctrl-C until the block ends. The first exception in the list is raised then.
-
-    During a native call, Python's handler runs inside one of the engine's callbacks, where ctypes
-    would print its exception and drop it.
-    """
-    raised: list[BaseException] = []
-    main = threading.current_thread() is threading.main_thread()
-    previous: Any = signal.getsignal(signal.SIGINT) if main else None
-
-    def hold(number: int, frame: object) -> None:
-        try:
-            previous(number, frame)
-        except BaseException as error:
-            raised.append(error)
-
-    if callable(previous):
-        signal.signal(signal.SIGINT, hold)
-    try:
-        yield raised
-    finally:
-        if callable(previous) and signal.getsignal(signal.SIGINT) is hold:
-            signal.signal(signal.SIGINT, previous)
-        if raised:
-            raise raised[0]
 
 
 @contextmanager

@@ -10,12 +10,13 @@ from typing import Any
 
 from llamaloom.errors import InputError, InsufficientMemoryError, ModelError
 from llamaloom.host.cpus import usable_cpus
+from llamaloom.host.interrupts import held_interrupts
 from llamaloom.host.reservations import available_ram
 from llamaloom.models.inspection import GGUFInfo, read_gguf
 from llamaloom.native.handle import Handle
 from llamaloom.native.kernels.choice import Choice, choose
 from llamaloom.native.kernels.device import Device, Kernels, is_packed
-from llamaloom.native.library import captured_errors, held_interrupts, library
+from llamaloom.native.library import captured_errors, library
 from llamaloom.native.vocabulary import NativeVocabulary
 
 SPLIT_MODES = ("none", "layer", "row", "tensor")

@@ -8,10 +8,11 @@ from __future__ import annotations
 import re
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TypeVar
 
 from llamaloom.errors import InputError, InsufficientMemoryError
+from llamaloom.host.interrupts import held_interrupts
+from llamaloom.host.promise import Promise
 
 MAX_RUN = 500_000
 _SAFE_LENGTH = 256
@@ -35,18 +36,12 @@ def with_stack_for(text: str, tokenize: Callable[[], _T]) -> _T:
             f"The text has a run of {run:,} characters with no break between words; "
             f"the tokenizer's limit is {MAX_RUN:,}. Split the text."
         )
-    result: Future[_T] = Future()
-
-    def work() -> None:
-        try:
-            result.set_result(tokenize())
-        except BaseException as error:
-            result.set_exception(error)
-
+    result: Promise[_T] = Promise()
+    thread = threading.Thread(target=result.fulfil, args=[tokenize], name="llamaloom-tokenizer")
     # This is address space: only the pages that a match reaches take memory.
     size = (max(run, phrase // 2) * _STACK_PER_CHARACTER // _MIB + 8) * _MIB
     try:
-        start_with_stack(threading.Thread(target=work, name="llamaloom-tokenizer"), size)
+        start_with_stack(thread, size)
     except (RuntimeError, ValueError) as error:
         raise InsufficientMemoryError(
             f"A phrase of {phrase:,} characters needs a stack of {size // _MIB:,} MiB to "
@@ -57,7 +52,7 @@ def with_stack_for(text: str, tokenize: Callable[[], _T]) -> _T:
 
 def start_with_stack(thread: threading.Thread, size: int) -> None:
     """Start `thread` with a stack of `size` bytes. The setting is global, hence one lock."""
-    with _lock:
+    with held_interrupts(), _lock:
         previous = threading.stack_size(size)
         try:
             thread.start()

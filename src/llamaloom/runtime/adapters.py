@@ -12,11 +12,11 @@ from typing import Any, NoReturn, TypeAlias
 from llamaloom import checks
 from llamaloom.engine.backend import Adapters
 from llamaloom.errors import InputError, ModelError
+from llamaloom.host.interrupts import held_interrupts
 from llamaloom.models.inspection import GGUFInfo, read_gguf
 from llamaloom.models.progress import OnProgress, Progress
 from llamaloom.native.adapter import load_adapter
 from llamaloom.native.handle import refuse_pickling
-from llamaloom.native.library import held_interrupts
 from llamaloom.native.model import NativeModel
 
 _One: TypeAlias = "str | os.PathLike[str] | Adapter"

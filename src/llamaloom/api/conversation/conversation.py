@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from typing_extensions import Self, Unpack
@@ -15,6 +13,7 @@ from llamaloom import checks
 from llamaloom.api.conversation import saving
 from llamaloom.api.conversation.tools import Approve
 from llamaloom.api.conversation.turn import Rules, Turn, TurnEvent
+from llamaloom.api.drivers.exclusive import Exclusive
 from llamaloom.api.drivers.flow import StreamFlow, awaitable, blocking
 from llamaloom.api.drivers.streams import streaming, streaming_async
 from llamaloom.api.options import ChatOptions, check_keywords, flag
@@ -27,6 +26,10 @@ from llamaloom.chat.tools import as_tools
 from llamaloom.errors import InputError, StateError
 
 Input: TypeAlias = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+_BUSY = (
+    "The conversation is in the middle of a turn.",
+    "Finish or close its stream, or use fork() for turns that run side by side.",
+)
 
 
 class ConversationOptions(ChatOptions, total=False):
@@ -62,13 +65,13 @@ class _Conversation:
         given["tools"] = list(as_tools(given.get("tools")).values())
         self._defaults = {k: v for k, v in given.items() if k in ChatOptions.__optional_keys__}
         self._requests = requests
-        self._busy = threading.Lock()
+        self._busy = Exclusive(*_BUSY)
 
     def fork(self) -> Self:
         """A conversation that goes its own way from here. The two share computed tokens."""
         other = copy.copy(self)
         other.messages, other.dropped = copy.deepcopy((self.messages, self.dropped))
-        other._busy = threading.Lock()
+        other._busy = Exclusive(*_BUSY)
         return other
 
     def __repr__(self) -> str:
@@ -100,14 +103,14 @@ class _Conversation:
     def _save(self, path: str | os.PathLike[str], *, state: bool = False) -> StreamFlow[Any, None]:
         """Write the history and, with `state=True`, what the model has computed of it."""
         requests = self._requests() if flag({"state": state}, "state") else None
-        with self._alone():
+        with self._busy.held():
             messages, dropped = as_dicts(self.messages), as_dicts(self.dropped)
             yield from saving.save(checked_path(path), messages, dropped, self._defaults, requests)
 
     def _load(self, path: str | os.PathLike[str], *, state: bool = True) -> StreamFlow[Any, None]:
         """Replace the history with a saved one. `state=False` ignores any state in the file."""
         requests = self._requests() if flag({"state": state}, "state") else None
-        with self._alone():
+        with self._busy.held():
             self.messages, self.dropped = yield from saving.load(
                 checked_path(path), self._defaults, requests
             )
@@ -120,7 +123,7 @@ class _Conversation:
         streams: bool,
     ) -> StreamFlow[TurnEvent, Result]:
         merged = check_keywords({**self._defaults, **options}, ChatOptions)
-        with self._alone():
+        with self._busy.held():
             turn = Turn(self._requests(), self._rules, start(as_dicts(self.messages)), merged)
             try:
                 return (yield from turn.run(streaming=streams))
@@ -128,18 +131,6 @@ class _Conversation:
                 if turn.kept:
                     self.messages[:] = turn.messages
                     self.dropped += turn.dropped
-
-    @contextmanager
-    def _alone(self) -> Iterator[None]:
-        if not self._busy.acquire(blocking=False):
-            raise StateError(
-                "The conversation is in the middle of a turn. Finish or close its stream, or use"
-                " fork() for turns that run side by side."
-            )
-        try:
-            yield
-        finally:
-            self._busy.release()
 
 
 class Conversation(_Conversation):

@@ -1,6 +1,6 @@
 """Work of several steps is written once, as a generator, and run by a sync or an async driver.
 
-A flow yields what it waits for: a `Future`, `Blocking` or `Await`. It is sent the result, or has
+A flow yields what it waits for: a `Promise`, `Blocking` or `Await`. It is sent the result, or has
 the exception thrown in. A streaming flow also yields `STARTED` once its work is accepted, and an
 `Emit` for each item. A flow may be closed at any yield, so its `finally` must not wait.
 """
@@ -11,12 +11,14 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
 
 from llamaloom.engine.cpu.threads import check_may_block
+from llamaloom.host.interrupts import held_interrupts
+from llamaloom.host.promise import Promise
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -62,7 +64,7 @@ class Started:
 
 
 STARTED = Started()
-Step: TypeAlias = "Future[Any] | Blocking | Await | Started"
+Step: TypeAlias = "Promise[Any] | Blocking | Await | Started"
 Flow: TypeAlias = Generator[Step, Any, _R]
 StreamFlow: TypeAlias = Generator["Step | Emit[_T]", Any, _R]
 Pause: TypeAlias = "Emit[Any] | Started | Done"
@@ -145,20 +147,26 @@ def _resume(flow: StreamFlow[Any, Any], value: Any, failed: bool, guard: Any) ->
         return Done(stop.value)
 
 
-def _wait(step: Future[Any] | Blocking | Await) -> Any:
-    if isinstance(step, Future):
+def _wait(step: Promise[Any] | Blocking | Await) -> Any:
+    if isinstance(step, Promise):
         return step.result()
     if isinstance(step, Blocking):
         return step.function()
     # This thread may be running a loop already, as in a notebook.
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(asyncio.run, _wait_async(step)).result()
+    promise: Promise[Any] = Promise()
+    thread = threading.Thread(target=promise.fulfil, args=[lambda: asyncio.run(_wait_async(step))])
+    with held_interrupts():
+        thread.start()
+    try:
+        return promise.result()
+    finally:
+        promise.exception()  # After Ctrl-C too, no tool is left running.
 
 
-async def _wait_async(step: Future[Any] | Blocking | Await) -> Any:
+async def _wait_async(step: Promise[Any] | Blocking | Await) -> Any:
     if isinstance(step, Await):
         return await step.awaitable
-    if isinstance(step, Future):
+    if isinstance(step, Promise):
         return await _outcome(step)
     if step.pure:
         return await asyncio.to_thread(step.function)
@@ -170,18 +178,17 @@ async def _wait_async(step: Future[Any] | Blocking | Await) -> Any:
         raise
 
 
-async def _outcome(future: Future[_T]) -> _T:
-    """Unlike `wrap_future`, this leaves the engine's future alone when the task is cancelled."""
-    if not future.done():
+async def _outcome(promise: Promise[_T]) -> _T:
+    if not promise.done():
         loop, done = asyncio.get_running_loop(), asyncio.Event()
 
-        def wake(_: object) -> None:
+        def wake() -> None:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(done.set)
 
-        future.add_done_callback(wake)
+        promise.when_done(wake)
         await done.wait()
-    return future.result()
+    return promise.result()
 
 
 def _discard(step: Blocking, work: asyncio.Future[Any]) -> None:

@@ -14,6 +14,7 @@ from typing_extensions import Self
 from llamaloom import checks
 from llamaloom.api.drivers.flow import Blocking, Flow, run_async
 from llamaloom.errors import ClosedError, StateError
+from llamaloom.host.interrupts import held_interrupts
 from llamaloom.models.progress import OnProgress, Progress
 from llamaloom.native.handle import check_process, refuse_pickling
 
@@ -40,8 +41,7 @@ class Resource:
         self._parent = parent
         self._pid = os.getpid()
         self._closed = False
-        self._children: weakref.WeakSet[Resource] = weakref.WeakSet()
-        self._family_lock = threading.RLock()
+        self._children: weakref.WeakValueDictionary[int, Resource] = weakref.WeakValueDictionary()
         self._callbacks = [on_close] if on_close else []
         self._release = release
         self._finalizer = weakref.finalize(self, _finalize, self._pid, release, self._callbacks)
@@ -56,24 +56,25 @@ class Resource:
     def on_close(self, callback: OnClose) -> None:
         """Call `callback()` once this is closed, or now if it is already."""
         checks.function("on_close", callback)
-        with self._family_lock:
-            if not self._closed:
-                self._callbacks.append(callback)
-                return
-        callback()
+        self._callbacks.append(callback)
+        if self._closed:
+            try:
+                self._callbacks.remove(callback)
+            except ValueError:
+                return  # Another thread's `close` has taken it.
+            callback()
 
     def close(self) -> None:
         """Free it and all that was made from it. Calls in progress raise `ClosedError`."""
         if self._pid != os.getpid():
             return
-        with self._family_lock:
-            self._closed = True
-            children = list(self._children)
-        for child in children:
-            child.close()
-        first = self._finalizer.detach()
-        if first:
-            self._release()
+        self._closed = True
+        for reference in self._children.valuerefs():
+            if child := reference():
+                child.close()
+        with held_interrupts():
+            if first := self._finalizer.detach():
+                self._release()
         self._settle()
         if first:
             _notify(self._callbacks)
@@ -96,12 +97,11 @@ class Resource:
             raise ClosedError(f"The {self._what} is closed.")
 
     def _adopt(self, child: Resource) -> None:
-        with self._family_lock:
-            if not self._closed:
-                self._children.add(child)
-                return
-        child.close()
-        raise ClosedError(f"The {self._what} is closed.")
+        # In this order, a `close` on another thread either finds the child or is seen here.
+        self._children[id(child)] = child
+        if self._closed:
+            child.close()
+            raise ClosedError(f"The {self._what} is closed.")
 
 
 _R = TypeVar("_R", bound=Resource)

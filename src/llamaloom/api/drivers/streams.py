@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from typing_extensions import Self
 
+from llamaloom.api.drivers.exclusive import Exclusive
 from llamaloom.api.drivers.flow import (
     Done,
     Emit,
@@ -34,7 +36,9 @@ class _Base(Generic[_T, _R]):
         self._done: Done | None = None
         self._error: Exception | None = None
         self._closed = False
-        self._reading = threading.Lock()
+        self._reading = Exclusive(
+            "The stream is being read already.", "It takes one reader at a time."
+        )
         # Lets another thread close the stream while its reader waits.
         self._guard = threading.RLock()
 
@@ -54,23 +58,22 @@ class _Base(Generic[_T, _R]):
         return result
 
     def _close(self) -> None:
-        with self._guard:
+        # An interrupted reader may have kept the guard, but has then ended the flow.
+        ended = inspect.getgeneratorstate(self._flow) == inspect.GEN_CLOSED
+        with nullcontext() if ended else self._guard:
             self._closed = True
             self._flow.close()
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
         check_process(self._pid, "stream")
-        if not self._reading.acquire(blocking=False):
-            raise StateError("The stream is being read already. It takes one reader at a time.")
-        try:
-            yield
-        except BaseException as error:
-            self._error = error if isinstance(error, Exception) else None
-            self._close()
-            raise
-        finally:
-            self._reading.release()
+        with self._reading.held():
+            try:
+                yield
+            except BaseException as error:
+                self._error = error if isinstance(error, Exception) else None
+                self._close()
+                raise
 
     def _note(self, pause: Pause) -> Pause:
         if isinstance(pause, Done) and not self._closed:

@@ -13,6 +13,7 @@ from llamaloom.api.drivers.resource import AsyncResource, OnClose, Resource
 from llamaloom.api.model import AsyncModel, LoadOptions, Model, Source, model_for
 from llamaloom.encoder.engine import EncoderStats, EncodingEngine
 from llamaloom.encoder.framing import Framer
+from llamaloom.encoder.packer import Call
 from llamaloom.engine.cpu.threads import Claim
 from llamaloom.errors import InputError, ModelError
 from llamaloom.host.reservations import reserve
@@ -106,11 +107,12 @@ class Encoder(Resource):
 
     def _compute(self, inputs: Sequence[Piece], pooling: str | None) -> Flow[list[Floats]]:
         self._check_open()
-        future = self._engine.submit(inputs, pooling)
+        call = Call(inputs, pooling)
         try:
-            outputs: list[Floats] = yield future
+            self._engine.submit(call)
+            outputs: list[Floats] = yield call.outcome
         finally:
-            future.cancel()
+            call.outcome.settle([])
         return outputs
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from llamaloom.api.drivers.flow import Emit, Flow, StreamFlow
@@ -34,16 +35,14 @@ def in_order(runtime: Runtime, take: Callable[[], Flow[Task[_T] | None]]) -> Str
     If `take` raises, the tasks before it still deliver first.
     """
     queue: deque[Task[_T]] = deque()
-    endings: Mailbox[object, None] = Mailbox()
-    flying, more, failure = 0, True, None
+    flying = _Flying()
+    more, failure = True, None
     try:
         while queue or more:
-            while endings.items:
-                endings.items.popleft()
-                flying -= 1
+            load = max(flying.count() / _IN_FLIGHT, len(queue) / _BUFFERED)
             if queue and (queue[0].job is None or queue[0].job.mailbox.outcome.done()):
                 yield Emit(queue.popleft().finish())
-            elif more and max(flying / _IN_FLIGHT, len(queue) / _BUFFERED) < runtime.sequences:
+            elif more and load < runtime.sequences:
                 try:
                     task = yield from take()
                 except Exception as error:
@@ -51,9 +50,9 @@ def in_order(runtime: Runtime, take: Callable[[], Flow[Task[_T] | None]]) -> Str
                 if more := task is not None:
                     assert task
                     queue.append(task)
-                    flying += yield from _submit(task, endings, flying)
+                    yield from flying.submit(task)
             else:
-                yield endings.news()
+                yield flying.endings.news()
     finally:
         for task in queue:
             if task.job:
@@ -62,21 +61,28 @@ def in_order(runtime: Runtime, take: Callable[[], Flow[Task[_T] | None]]) -> Str
         raise failure
 
 
-def _submit(task: Task[Any], endings: Mailbox[object, None], flying: int) -> Flow[int]:
-    """Queue the task's job, waiting for one of our own to end if the queue is full."""
-    if task.job is None:
-        return 0
-    ended = 0
-    while True:
-        try:
-            task.submit()
-            break
-        except OverloadedError as error:
-            if ended == flying:
-                task.job.mailbox.fail(error)
-                break
-        yield endings.news()
-        endings.items.popleft()
-        ended += 1
-    task.job.mailbox.outcome.add_done_callback(lambda _: endings.put(None))
-    return 1 - ended
+class _Flying:
+    """Our jobs that are in the engine."""
+
+    def __init__(self) -> None:
+        self.endings: Mailbox[Job[Any], None] = Mailbox()
+        self._jobs: set[Job[Any]] = set()
+
+    def count(self) -> int:
+        while self.endings.items:
+            self._jobs.discard(self.endings.items.popleft())
+        return len(self._jobs)
+
+    def submit(self, task: Task[Any]) -> Flow[None]:
+        """Queue the task's job, waiting for one of our own to end if the queue is full."""
+        while (job := task.job) and job not in self._jobs:
+            others = self.count()
+            try:
+                task.submit()
+            except OverloadedError as error:
+                if others:
+                    yield self.endings.news()
+                    continue
+                job.mailbox.fail(error)
+            self._jobs.add(job)
+            job.mailbox.outcome.when_done(partial(self.endings.put, job))

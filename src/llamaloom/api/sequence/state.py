@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import os
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from typing_extensions import TypedDict
 
 from llamaloom import checks
+from llamaloom.api.drivers.exclusive import Exclusive
 from llamaloom.api.drivers.flow import Blocking, Flow
 from llamaloom.api.drivers.resource import OnClose
 from llamaloom.api.options import Overflow, Speculate, check_keywords, read_speculate
@@ -20,7 +19,8 @@ from llamaloom.engine.cpu.threads import on_engine_thread
 from llamaloom.engine.jobs.job import Job, Terms
 from llamaloom.engine.kv.checkpoints import Checkpoints
 from llamaloom.engine.kv.tape import Tape
-from llamaloom.errors import ClosedError, InputError, OverloadedError, StateError
+from llamaloom.errors import ClosedError, InputError, OverloadedError
+from llamaloom.host.promise import Promise
 from llamaloom.runtime.adapters import Lora
 
 _T = TypeVar("_T")
@@ -49,10 +49,13 @@ class SequenceState:
         self.tape = Tape(key=self.key, limits=_limits(self.defaults.get("checkpoints", True)))
         self.closed = False
         # A change to the tape that was posted, but that nobody has waited for.
-        self.unsettled: concurrent.futures.Future[None] | None = None
+        self.unsettled: Promise[None] | None = None
         self._pid = os.getpid()
         self._vacancies = vacancies
-        self._busy = threading.Lock()
+        self.operation = Exclusive(
+            "The sequence is in the middle of another operation.",
+            "Read its stream to the end or close it, or use a sequence for each thread.",
+        ).held
         try:
             vacancies.pop()
         except IndexError:
@@ -60,19 +63,6 @@ class SequenceState:
                 f"All {runtime.sequences} of the context's sequences are in use. "
                 "Close one, or create the context with more sequences."
             ) from None
-
-    @contextmanager
-    def operation(self) -> Iterator[None]:
-        """Hold the sequence for one operation."""
-        if not self._busy.acquire(blocking=False):
-            raise StateError(
-                "The sequence is in the middle of another operation. "
-                "Read its stream to the end or close it, or use a sequence for each thread."
-            )
-        try:
-            yield
-        finally:
-            self._busy.release()
 
     def terms(self, options: Mapping[str, Any]) -> Flow[Terms]:
         """A call's terms, over the sequence's defaults."""
@@ -105,7 +95,7 @@ class SequenceState:
     def settle(self) -> None:
         """Wait for `unsettled`, which takes one batch at most."""
         if self.unsettled and not on_engine_thread() and self._pid == os.getpid():
-            concurrent.futures.wait([self.unsettled])
+            self.unsettled.exception()
 
     def settled(self) -> Flow[None]:
         """`settle`, for a flow."""

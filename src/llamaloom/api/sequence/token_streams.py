@@ -104,10 +104,10 @@ class Steerer:
         runtime, mailbox, shifted = self.state.runtime, job.mailbox, 0
         self._kept = None
         runtime.engine.apply(job, job.pull)
-        while True:
-            yield mailbox.news()
+        while mailbox.active:
             if not mailbox.items:
-                return None
+                yield mailbox.news()
+                continue
             item: Delivery | ShiftEvent = mailbox.items.popleft()
             if isinstance(item, ShiftEvent):
                 shifted += item.tokens
@@ -116,6 +116,7 @@ class Steerer:
             self._before_last, self._kept = self._decoder.getstate(), item.position
             text = self._decoder.decode(runtime.vocabulary.piece(token))
             return Token(token, text, confidence, probabilities, item.logprob, shifted)
+        return None
 
     def _constrained(self, plan: Plan) -> Flow[tuple[Grammar | None, Plan]]:
         given, vocabulary = self._options.get("grammar"), self.state.runtime.vocabulary

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
-from concurrent.futures import Future
 from typing import Generic, TypeVar
+
+from llamaloom.host.promise import Promise
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -16,9 +16,8 @@ class Mailbox(Generic[_T, _R]):
 
     def __init__(self) -> None:
         self.items: deque[_T] = deque()
-        self.outcome: Future[_R] = Future()
-        self._waiter: Future[None] | None = None
-        self._lock = threading.Lock()
+        self.outcome: Promise[_R] = Promise()
+        self._waiter: Promise[None] = Promise()
 
     @property
     def active(self) -> bool:
@@ -29,30 +28,20 @@ class Mailbox(Generic[_T, _R]):
     def put(self, item: _T) -> None:
         """Add an item."""
         self.items.append(item)
-        self._wake()
+        self._waiter.settle()
 
-    def finish(self, result: _R) -> None:
-        """End with a result."""
-        self.outcome.set_result(result)
-        self._wake()
+    def end(self, result: _R | None = None, error: BaseException | None = None) -> None:
+        """End with a result, or with an error."""
+        self.outcome.settle(result, error)
+        self._waiter.settle()
 
     def fail(self, error: BaseException) -> None:
         """End with an error."""
-        self.outcome.set_exception(error)
-        self._wake()
+        self.end(error=error)
 
-    def news(self) -> Future[None]:
-        """A future that is done once there is an item or an outcome."""
-        waiter: Future[None] = Future()
-        with self._lock:
-            if self.items or self.outcome.done():
-                waiter.set_result(None)
-            else:
-                self._waiter = waiter
+    def news(self) -> Promise[None]:
+        """Done once there is an item or an outcome, and now and then for an item already taken."""
+        waiter = self._waiter = Promise()
+        if self.items or self.outcome.done():
+            waiter.settle()
         return waiter
-
-    def _wake(self) -> None:
-        with self._lock:
-            waiter, self._waiter = self._waiter, None
-        if waiter:
-            waiter.set_result(None)
