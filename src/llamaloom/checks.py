@@ -1,9 +1,10 @@
-"""Checks of users' numbers, each returning the value in its plain type."""
+"""Checks of users' values, each returning the value in its plain type."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+import operator
+from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -41,6 +42,22 @@ def function(name: str, value: _T) -> _T:
     if value is not None and not callable(value):
         raise InputError(f"{name} must be a function, not {value!r:.80}.")
     return value
+
+
+def token_ids(tokens: Iterable[Any], size: int) -> list[int]:
+    """A new list of ids, all below `size`. Any other would make llama.cpp abort the process."""
+    if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
+        raise InputError(f"Expected a list of token ids, not {type(tokens).__name__}.")
+    given = list(tokens)
+    try:
+        ids = list(map(operator.index, given))
+    except TypeError:
+        wrong = next(token for token in given if not isinstance(token, int))
+        raise InputError(f"A token id must be an integer, not {wrong!r:.80}.") from None
+    if ids and (min(ids) < 0 or max(ids) >= size):
+        wrong = next(token for token in ids if not 0 <= token < size)
+        raise InputError(f"Token id {wrong} is outside the vocabulary, which is 0 to {size - 1}.")
+    return ids
 
 
 def _range(low: float, high: float) -> str:

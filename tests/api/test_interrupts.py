@@ -130,3 +130,14 @@ def test_an_embedder_goes_on_and_closes(tmp_path):
     assert interrupt_at_each_line(lambda: embedder.embed(["a", "b"]), then) > 20
     on_another_thread(embedder.close)
     assert embedder.model.closed
+
+
+def test_a_close_that_was_interrupted_can_be_finished(tiny_models):
+    opened = [ll.LLM(tiny_models["attention"], threads=1)]
+
+    def then():
+        opened.pop().close()
+        opened.append(ll.LLM(tiny_models["attention"], threads=1))
+
+    assert interrupt_at_each_line(lambda: opened[0].close(), then) > 20
+    opened[0].close()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
@@ -12,10 +11,9 @@ import numpy as np
 
 from llamaloom.encoder.lane import Computed, Lane
 from llamaloom.encoder.packer import Call, Item, Packer
-from llamaloom.engine import shutdown
-from llamaloom.engine.cpu.threads import Claim, become_engine_thread, on_engine_thread
+from llamaloom.engine.cpu.threads import Claim
+from llamaloom.engine.worker import Worker
 from llamaloom.errors import ClosedError, ModelError
-from llamaloom.host.interrupts import held_interrupts
 from llamaloom.native.encoder import FIRST_CAPACITY, EncoderParams, NativeEncoder
 from llamaloom.native.model import NativeModel
 
@@ -29,8 +27,8 @@ class EncoderStats:
     inputs: int = 0
 
 
-class EncodingEngine:
-    """Every method may be called from any thread, and only `join` waits.
+class EncoderEngine(Worker):
+    """Takes calls from any thread, and packs their inputs into shared batches.
 
     With work enough, up to `lanes` batches run side by side on a share of the threads each. For a
     small model that beats one batch on all threads, which meet after every operation.
@@ -41,7 +39,6 @@ class EncodingEngine:
     ) -> None:
         first = NativeEncoder(model, params)
         self.width = first.width
-        self.causal = first.causal
         self.stats = EncoderStats()
         self._first = first
         self._make = lambda: NativeEncoder(model, params)
@@ -50,13 +47,8 @@ class EncodingEngine:
         self._packer = Packer(params.batch_size, first.slots)
         self._inbox: SimpleQueue[Call | None] = SimpleQueue()
         self._in_flight: dict[Future[Computed], tuple[int, list[Item]]] = {}
-        self._closing = False
-        self._stopped = False
         self._lanes = [Lane(lambda: first, lambda: self._closing)]
-        self._thread = threading.Thread(target=self._run, name="llamaloom-encoder", daemon=True)
-        with held_interrupts():
-            shutdown.running.add(self)
-            self._thread.start()
+        super().__init__("llamaloom-encoder")
 
     def submit(self, call: Call) -> None:
         """Compute an output for each input, in order. Settling the outcome drops what is left."""
@@ -64,21 +56,13 @@ class EncodingEngine:
             call.outcome.settle([])
             return
         self._inbox.put(call)
-        if self._stopped:
+        if self.stopped:
             call.outcome.fail(_closed())
 
-    def close(self) -> None:
-        """Stop after the batches in flight, fail every call, and free the contexts."""
-        self._closing = True
+    def wake(self) -> None:
         self._inbox.put(None)
 
-    def join(self) -> None:
-        """Wait for `close` to take effect, unless this is an engine's own thread."""
-        if not on_engine_thread():
-            self._thread.join()
-
-    def _run(self) -> None:
-        become_engine_thread()
+    def _serve(self) -> None:
         try:
             while not self._closing:
                 self._packer.drop_finished()
@@ -160,7 +144,7 @@ class EncodingEngine:
                 call.outcome.settle([call.outputs[i] for i in range(len(call.inputs))])
 
     def _shut_down(self) -> None:
-        self._stopped = True
+        self.stopped = True
         self._claim.rest()
         self._receive(block=False)
         begun = [item.call for _, batch in self._in_flight.values() for item in batch]
@@ -170,7 +154,6 @@ class EncodingEngine:
         for lane in self._lanes:
             lane.close()
         self._first.close()
-        shutdown.running.discard(self)
 
 
 def _closed() -> ClosedError:

@@ -12,7 +12,8 @@ import numpy as np
 
 from llamaloom.encoder.packer import Item
 from llamaloom.engine.cpu.threads import await_work
-from llamaloom.native.encoder import Floats, NativeEncoder, Piece
+from llamaloom.native.base_context import Floats
+from llamaloom.native.encoder import NativeEncoder, Piece
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from llamaloom.engine.cpu.tiling import TILE
 from llamaloom.host.promise import Promise
-from llamaloom.native.encoder import Floats, Piece
+from llamaloom.native.base_context import Floats
+from llamaloom.native.encoder import Piece
 
 
 class Call:

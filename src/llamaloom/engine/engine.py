@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import logging
 import math
-import threading
 import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from llamaloom.engine import shutdown
 from llamaloom.engine.batcher import Batcher
-from llamaloom.engine.cpu.threads import await_work, become_engine_thread, on_engine_thread
+from llamaloom.engine.cpu.threads import await_work
 from llamaloom.engine.dispatch import Dispatch, Gate
 from llamaloom.engine.jobs.job import Job
+from llamaloom.engine.worker import Worker
 from llamaloom.errors import ClosedError, OverloadedError
-from llamaloom.host.interrupts import held_interrupts
 from llamaloom.host.promise import Promise
 
 _T = TypeVar("_T")
@@ -26,7 +24,7 @@ _Command = tuple[Callable[[], object], Callable[[BaseException], object]]
 _logger = logging.getLogger("llamaloom")
 
 
-class Engine:
+class Engine(Worker):
     """Every method may be called from any thread. None takes a lock, and only `join` waits."""
 
     def __init__(self, batcher: Batcher, capacity: int, dispatch: Dispatch = "immediate") -> None:
@@ -34,17 +32,7 @@ class Engine:
         self._capacity = capacity
         self._gate = Gate(dispatch)
         self._commands: SimpleQueue[_Command] = SimpleQueue()
-        self._closing = False
-        self._stopped = False
-        self._thread = threading.Thread(target=self._run, name="llamaloom-engine", daemon=True)
-        with held_interrupts():
-            shutdown.running.add(self)
-            self._thread.start()
-
-    @property
-    def stopped(self) -> bool:
-        """Whether the thread has ended, because it was closed or because it failed."""
-        return self._stopped
+        super().__init__("llamaloom-engine")
 
     def call(self, function: Callable[[], _T]) -> Promise[_T]:
         """Run `function` on the engine's thread."""
@@ -83,31 +71,19 @@ class Engine:
         return self.apply(job, lambda: job.fail(ClosedError("The request was cancelled.")))
 
     def wake(self) -> None:
-        """Have the engine look at its jobs again."""
         self._post(lambda: None, _ignore)
 
     def dispatch(self) -> None:
         """Let batches go that are being held back."""
         self._post(self._gate.open, _ignore)
 
-    def close(self) -> None:
-        """Stop after the batch in flight, fail every job, and free the context."""
-        self._closing = True
-        self.wake()
-
-    def join(self) -> None:
-        """Wait for `close` to take effect, unless this is an engine's own thread."""
-        if not on_engine_thread():
-            self._thread.join()
-
     def _post(self, run: Callable[[], object], fail: Callable[[BaseException], object]) -> None:
-        if not self._stopped:
+        if not self.stopped:
             self._commands.put((run, fail))
-        if self._stopped:
+        if self.stopped:
             fail(ClosedError("The context is closed."))
 
-    def _run(self) -> None:
-        become_engine_thread()
+    def _serve(self) -> None:
         reason = "The context is closed."
         try:
             wait = 0.0
@@ -169,10 +145,9 @@ class Engine:
             batcher.setting.memory.backend.close()
             if batcher.speculator.model:
                 batcher.speculator.model.memory.backend.close()
-            self._stopped = True
+            self.stopped = True
             while not self._commands.empty():
                 self._commands.get()[1](ClosedError("The context is closed."))
-            shutdown.running.discard(self)
 
 
 def _ignore(_: BaseException) -> None:

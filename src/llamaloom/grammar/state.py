@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from llamaloom.errors import GrammarError, InputError
+from llamaloom import checks
+from llamaloom.errors import GrammarError
 from llamaloom.grammar.faults import explain
 
 if TYPE_CHECKING:
@@ -177,13 +177,4 @@ class GrammarState:
             )
 
     def _checked(self, token: int) -> int:
-        try:
-            token = operator.index(token)
-        except TypeError:
-            raise InputError(f"A token id must be an integer, not {token!r:.40}.") from None
-        if not 0 <= token < self._tokenizer.size:
-            raise InputError(
-                f"The token id {token} is outside the vocabulary, "
-                f"0 to {self._tokenizer.size - 1:,}."
-            )
-        return token
+        return checks.token_ids([token], self._tokenizer.size)[0]

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from llamaloom.errors import InputError, InsufficientMemoryError, ModelError
-from llamaloom.host.interrupts import held_interrupts
 from llamaloom.models.tensor_types import BY_NAME
+from llamaloom.native.base_context import NO_POOLING, BaseContext, Floats, float_rows
 from llamaloom.native.batch import Batch, Span
-from llamaloom.native.library import captured_errors, library, quick
-from llamaloom.native.model import NativeModel, load_failure
+from llamaloom.native.library import quick
+from llamaloom.native.model import NativeModel
 
 MAX_SLOTS = 256
 _NO_ROOM = 1
-_NO_POOLING = 0
-vulkan_lock = threading.Lock()
+_NO_LOGITS = "The model gives no logits, so it cannot generate or score text."
 
 
 @dataclass(frozen=True)
@@ -43,76 +40,50 @@ class ContextParams:
     pass_cost: float | None = None
 
 
-class NativeContext:
-    """Not thread-safe: after creation, one thread makes every call."""
+class NativeContext(BaseContext):
+    """A context that gives logits, and whose slots keep their state between batches."""
 
     def __init__(self, model: NativeModel, params: ContextParams) -> None:
         if not 1 <= params.slots <= min(MAX_SLOTS, params.outputs):
             raise InputError(f"{params.outputs} outputs cannot serve {params.slots} slots.")
-        self._api = library()
-        self._model = model
-        self._params = params
         self._adapters: Sequence[tuple[Any, float]] = ()
         self._held_adapters = ExitStack()
-        self._threads = 0
         self._shifted_slot: int | None = None
-        self._pointer: int | None = None
-        self._memory: int | None = None
-        self.cells = 0
-        self._serial: AbstractContextManager[Any] = vulkan_lock if params.vulkan else nullcontext()
         self._past_timings = (0, 0.0, 0, 0.0)
-        self.track_performance = params.track_performance
+        self.cells = 0
         self.pass_cost = params.pass_cost
         self.slots = params.slots
         self.window = model.window
         self.recurrent = model.recurrent or model.hybrid
         self.has_cells = not model.recurrent
-        self.version: str = self._api.llama_version().decode()
-        model.handle.retain()
+        super().__init__(model, vulkan=params.vulkan)
         try:
-            with held_interrupts():
-                self._create(params)
+            self._create(params)
         except BaseException:
-            self._free()
-            model.handle.release()
+            self.close()
             raise
+        self.version: str = self._api.llama_version().decode()
+        self.track_performance = params.track_performance
         self.pool_size = max(self.cells, params.pool_size)
         self.batch_size: int = min(params.batch_size, self._api.llama_n_ubatch(self._pointer))
         self.outputs = min(params.outputs, self.batch_size)
         self._batch = Batch(self.batch_size)
-        self._open = True
 
     def close(self) -> None:
-        if self._open:
-            self._open = False
-            self._free()
-            self._adapters = ()
-            self._held_adapters.close()
-            self._model.handle.release()
+        super().close()
+        self._adapters = ()
+        self._held_adapters.close()
 
-    def decode(self, spans: Sequence[Span]) -> NDArray[np.float32] | None:
-        size = self._model.vocabulary.size
-        outputs = sum(len(span.outputs) for span in spans)
-        if outputs > self.outputs or not all(
-            min(span.tokens) >= 0 and max(span.tokens) < size for span in spans
-        ):
-            raise InputError("The batch has too many outputs, or a token outside the vocabulary.")
-        batch = self._batch.fill(spans)
-        with self._serial, captured_errors() as errors:
-            code = self._api.llama_decode(self._pointer, batch)
-            self._shifted_slot = None
-            if code == _NO_ROOM:
-                return None
-            if code != 0:
-                raise load_failure(f"compute a batch (code {code})", errors)
-            self._synchronize(self._pointer)
+    def decode(self, spans: Sequence[Span]) -> Floats | None:
+        size, outputs = self._model.vocabulary.size, sum(len(span.outputs) for span in spans)
+        if outputs > self.outputs:
+            raise InputError(f"The batch has {outputs} outputs; the limit is {self.outputs}.")
+        batch, self._shifted_slot = self._filled(spans), None
+        if not self._process(self._api.llama_decode, batch, tolerated=_NO_ROOM):
+            return None
         if not outputs:
             return np.empty((0, size), np.float32)
-        address = ctypes.cast(quick("llama_get_logits")(self._pointer), ctypes.c_void_p).value
-        if not address:
-            raise ModelError("The model gives no logits, so it cannot generate or score text.")
-        values: Any = (ctypes.c_float * (outputs * size)).from_address(address)
-        return np.frombuffer(values, np.float32).reshape(outputs, size)
+        return float_rows(quick("llama_get_logits")(self._pointer), outputs, size, _NO_LOGITS)
 
     def can_truncate(self, slot: int, length: int) -> bool:
         if self.recurrent:
@@ -206,49 +177,29 @@ class NativeContext:
             self._held_adapters.close()
             self._adapters, self._held_adapters = adapters, held.pop_all()
 
-    def set_threads(self, threads: int) -> None:
-        if threads != self._threads:
-            quick("llama_set_n_threads")(self._pointer, threads, threads)
-            self._threads = threads
-
     def _create(self, params: ContextParams) -> None:
-        api = self._api
-        native = api.llama_context_default_params()
-        # The engine wants a row for every slot, and cuts a batch down to the pool's size.
+        # llama.cpp wants a row for every slot, and cuts a batch down to the pool's size.
         rows = max(params.batch_size, params.slots)
-        native.n_ctx = max(params.cells, min(rows, params.pool_size), params.slots)
-        native.n_batch = native.n_ubatch = min(rows, native.n_ctx)
-        native.n_seq_max = params.slots
-        native.n_outputs_max = min(params.outputs, native.n_batch)
-        native.kv_unified = True
-        native.pooling_type = _NO_POOLING
-        native.flash_attn_type = -1 if params.flash_attention is None else params.flash_attention
-        native.type_k = BY_NAME[params.key_type].code
-        native.type_v = BY_NAME[params.value_type].code
-        native.swa_full = params.full_window
-        native.no_perf = not params.track_performance
-        with self._serial, captured_errors() as errors:
-            pointer = api.llama_init_from_model(self._model.handle.pointer, native)
-        if not pointer:
-            raise load_failure(f"create a context of {params.cells:,} cells", errors)
-        self._memory = api.llama_get_memory(pointer)
-        if not self._memory or not api.llama_get_causal_attn(pointer):
-            api.llama_free(pointer)
+        cells = max(params.cells, min(rows, params.pool_size), params.slots)
+        self._allocate(
+            f"{params.cells:,} cells",
+            n_ctx=cells,
+            n_batch=min(rows, cells),
+            n_ubatch=min(rows, cells),
+            n_seq_max=params.slots,
+            n_outputs_max=min(params.outputs, rows, cells),
+            pooling_type=NO_POOLING,
+            flash_attn_type=-1 if params.flash_attention is None else params.flash_attention,
+            type_k=BY_NAME[params.key_type].code,
+            type_v=BY_NAME[params.value_type].code,
+            swa_full=params.full_window,
+            no_perf=not params.track_performance,
+        )
+        if not self._memory or not self._api.llama_get_causal_attn(self._pointer):
             raise ModelError("The model is an encoder. Open it with Embedder or Reranker.")
-        self._pointer = pointer
         self._params = params
-        self._threads = 0
-        self.cells = api.llama_n_ctx(pointer)
-        # A GPU is still at work when the decode call returns, and that wait must free the GIL.
-        on_gpu = api.llama_supports_gpu_offload()
-        self._synchronize = api.llama_synchronize if on_gpu else quick("llama_synchronize")
+        self.cells = self._api.llama_n_ctx(self._pointer)
         self._apply_adapters(self._adapters)
-
-    def _free(self) -> None:
-        # The memory functions do nothing on a null pointer.
-        pointer, self._pointer, self._memory = self._pointer, None, None
-        if pointer:
-            self._api.llama_free(pointer)
 
     def _apply_adapters(self, adapters: Sequence[tuple[Any, float]]) -> None:
         count = len(adapters)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import operator
 import unicodedata
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
+from llamaloom import checks
 from llamaloom.errors import InputError, ModelError
 from llamaloom.native.handle import Handle
 from llamaloom.native.library import library, quick
@@ -18,22 +18,6 @@ MAX_TEXT_BYTES = 256 << 20
 _KINDS = ("none", "spm", "bpe", "wpm", "ugm", "rwkv", "plamo2", "test", "plamo3")
 _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 8, 16
 _SPECIAL = ("bos", "eos", "eot", "sep", "nl", "pad", "fim_pre", "fim_suf", "fim_mid")
-
-
-def checked_tokens(tokens: Iterable[Any], size: int) -> list[int]:
-    """Return `tokens` as a new list of ids, all below `size`."""
-    if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
-        raise InputError(f"Expected a list of token ids, not {type(tokens).__name__}.")
-    given = list(tokens)
-    try:
-        ids = list(map(operator.index, given))
-    except TypeError:
-        wrong = next(token for token in given if not isinstance(token, int))
-        raise InputError(f"A token id must be an integer, not {wrong!r:.80}.") from None
-    if ids and (min(ids) < 0 or max(ids) >= size):
-        wrong = next(token for token in ids if not 0 <= token < size)
-        raise InputError(f"Token id {wrong} is outside the vocabulary, which is 0 to {size - 1}.")
-    return ids
 
 
 class NativeVocabulary:
@@ -85,7 +69,7 @@ class NativeVocabulary:
 
     def checked(self, tokens: Iterable[Any]) -> list[int]:
         """Return `tokens` as a new list of valid ids."""
-        return checked_tokens(tokens, self.size)
+        return checks.token_ids(tokens, self.size)
 
     def tokenize(
         self, text: str, *, add_bos: bool = False, parse_special: bool = False

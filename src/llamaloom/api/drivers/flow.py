@@ -16,7 +16,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
 
-from llamaloom.engine.cpu.threads import check_may_block
+from llamaloom.engine.worker import check_may_block
 from llamaloom.host.interrupts import held_interrupts
 from llamaloom.host.promise import Promise
 

@@ -15,7 +15,8 @@ from llamaloom.api.model import AsyncModel, Model, Source
 from llamaloom.api.options import check_keywords
 from llamaloom.errors import InputError, ModelError
 from llamaloom.models.inspection import GGUFInfo
-from llamaloom.native.encoder import Floats, Piece
+from llamaloom.native.base_context import Floats
+from llamaloom.native.encoder import Piece
 
 Pooling = Literal["mean", "cls", "last"]
 Role = Literal["document", "query"]

@@ -11,7 +11,7 @@ from llamaloom import checks
 from llamaloom.api.drivers.flow import Flow
 from llamaloom.api.drivers.resource import AsyncResource, OnClose, Resource
 from llamaloom.api.model import AsyncModel, LoadOptions, Model, Source, model_for
-from llamaloom.encoder.engine import EncoderStats, EncodingEngine
+from llamaloom.encoder.engine import EncoderEngine, EncoderStats
 from llamaloom.encoder.framing import Framer
 from llamaloom.encoder.packer import Call
 from llamaloom.engine.cpu.threads import Claim
@@ -19,8 +19,9 @@ from llamaloom.errors import InputError, ModelError
 from llamaloom.host.reservations import reserve
 from llamaloom.models.inspection import GGUFInfo
 from llamaloom.models.memory import estimate
+from llamaloom.native.base_context import Floats
 from llamaloom.native.devices import uses_vulkan
-from llamaloom.native.encoder import FIRST_CAPACITY, EncoderParams, Floats, Piece, Segments
+from llamaloom.native.encoder import FIRST_CAPACITY, EncoderParams, Piece, Segments
 
 # Attention spans the whole batch, so on a CPU a larger one costs more than its matrices save.
 _CPU_BATCH, _GPU_BATCH = 256, 2048
@@ -84,7 +85,7 @@ class Encoder(Resource):
     def _segments(self, info: GGUFInfo) -> Segments | None:
         return None
 
-    def _start(self, claim: Claim, options: Mapping[str, Any]) -> EncodingEngine:
+    def _start(self, claim: Claim, options: Mapping[str, Any]) -> EncoderEngine:
         native, info = self._model._native, self._model._gguf
         if native.vocab_only:
             raise ModelError("The model was opened with vocab_only=True, so it has no weights.")
@@ -103,7 +104,7 @@ class Encoder(Resource):
             admit=partial(_admit, info if checked else None),
         )
         side_by_side = not on_gpu and native.parameters <= _LARGEST_FOR_LANES
-        return EncodingEngine(native, params, claim, lanes=_MOST_LANES if side_by_side else 1)
+        return EncoderEngine(native, params, claim, lanes=_MOST_LANES if side_by_side else 1)
 
     def _compute(self, inputs: Sequence[Piece], pooling: str | None) -> Flow[list[Floats]]:
         self._check_open()

@@ -17,7 +17,8 @@ from llamaloom.api.model import AsyncModel, Model, Source
 from llamaloom.api.options import check_keywords
 from llamaloom.errors import InputError, ModelError
 from llamaloom.models.inspection import GGUFInfo
-from llamaloom.native.encoder import Floats, Piece, Segments
+from llamaloom.native.base_context import Floats
+from llamaloom.native.encoder import Piece, Segments
 
 _RELEVANT = ("yes", "true", "relevant", "positive")
 # The engine ends these heads with a softmax, and all others with raw logits.

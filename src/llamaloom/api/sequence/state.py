@@ -15,10 +15,10 @@ from llamaloom.api.drivers.flow import Blocking, Flow
 from llamaloom.api.drivers.resource import OnClose
 from llamaloom.api.options import Overflow, Speculate, check_keywords, read_speculate
 from llamaloom.api.runtime import Runtime
-from llamaloom.engine.cpu.threads import on_engine_thread
 from llamaloom.engine.jobs.job import Job, Terms
 from llamaloom.engine.kv.checkpoints import Checkpoints
 from llamaloom.engine.kv.tape import Tape
+from llamaloom.engine.worker import on_engine_thread
 from llamaloom.errors import ClosedError, InputError, OverloadedError
 from llamaloom.host.promise import Promise
 from llamaloom.runtime.adapters import Lora

@@ -13,7 +13,7 @@ from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from llamaloom import checks
-from llamaloom.errors import InputError, StateError
+from llamaloom.errors import InputError
 from llamaloom.host.cpus import usable_cpus
 from llamaloom.native.library import release_helpers
 
@@ -21,7 +21,6 @@ _T = TypeVar("_T")
 
 MAX_THREADS = 512
 _IDLE_SECONDS = 0.05
-_this_thread = threading.local()
 
 
 class Budget:
@@ -127,11 +126,6 @@ def set_thread_limit(threads: int | None) -> None:
     _budget().limit = limit
 
 
-def become_engine_thread() -> None:
-    """Mark this thread as one that must never wait for an engine."""
-    _this_thread.is_engine = True
-
-
 def await_work(work: SimpleQueue[_T], seconds: float = math.inf) -> _T:
     """The next item, or `Empty` after `seconds`. A long wait gives up the native threads."""
     if seconds > _IDLE_SECONDS:
@@ -140,17 +134,3 @@ def await_work(work: SimpleQueue[_T], seconds: float = math.inf) -> _T:
         release_helpers()
         seconds -= _IDLE_SECONDS
     return work.get(timeout=None if seconds == math.inf else min(seconds, 3600))
-
-
-def on_engine_thread() -> bool:
-    """Whether this is an engine's thread, and so inside a predictor, policy or callback."""
-    return getattr(_this_thread, "is_engine", False)
-
-
-def check_may_block() -> None:
-    """Refuse a call that would wait for the very thread that makes it."""
-    if on_engine_thread():
-        raise StateError(
-            "A blocking call was made from a predictor, policy or sampling function. These run on "
-            "the engine's thread, which cannot wait for itself. Make the call from your own thread."
-        )

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Iterable
+from itertools import islice
 from typing import Any, Protocol
 
+from llamaloom import checks
 from llamaloom.engine.jobs.generation import Drafter
 from llamaloom.engine.speculation.suffix import History, Match, SuffixMatcher
 from llamaloom.engine.speculation.throttle import HitRates
@@ -49,18 +49,11 @@ class UserDrafter(Drafter):
 
     def predict(self, tokens: list[int], limit: int) -> list[int]:
         """The predictor's draft, checked."""
-        given: Iterable[Any] = self._predictor.predict(list(tokens), limit)
+        given = self._predictor.predict(list(tokens), limit)
         try:
-            draft = [operator.index(token) for token, _ in zip(given, range(limit), strict=False)]
-        except TypeError:
-            raise InputError(f"A predictor must return token ids, not {given!r:.80}.") from None
-        for token in draft:
-            if not 0 <= token < self._size:
-                raise InputError(
-                    f"The predictor returned token id {token}, which is outside the vocabulary, "
-                    f"0 to {self._size - 1}."
-                )
-        return draft
+            return checks.token_ids(islice(given, limit), self._size)
+        except (TypeError, InputError) as error:
+            raise InputError(f"The predictor returned {given!r:.80}: {error}") from None
 
 
 class AutoDrafter(Drafter):

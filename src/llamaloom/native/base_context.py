@@ -1,0 +1,92 @@
+"""What a context for generation and one for encoding share: creation, a batch, and the end."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamaloom.errors import ModelError
+from llamaloom.native.batch import Batch, Span
+from llamaloom.native.library import captured_errors, library, quick
+from llamaloom.native.model import NativeModel, load_failure
+
+Floats = NDArray[np.float32]
+
+NO_POOLING = 0
+_vulkan_lock = threading.Lock()
+
+
+class BaseContext:
+    """Keeps its model's weights alive. Not thread-safe: after creation, one thread uses it."""
+
+    _batch: Batch
+
+    def __init__(self, model: NativeModel, *, vulkan: bool) -> None:
+        self._api = api = library()
+        self._model = model
+        self._pointer: int | None = None
+        self._memory: int | None = None
+        self._threads = 0
+        self._serial: AbstractContextManager[Any] = _vulkan_lock if vulkan else nullcontext()
+        # A GPU is still at work when a decode returns, and that wait must free the GIL.
+        on_gpu = api.llama_supports_gpu_offload()
+        self._synchronize = api.llama_synchronize if on_gpu else quick("llama_synchronize")
+        model.handle.retain()
+        self._open = True
+
+    def close(self) -> None:
+        if self._open:
+            self._open = False
+            self._free()
+            self._model.handle.release()
+
+    def set_threads(self, threads: int) -> None:
+        if threads != self._threads:
+            quick("llama_set_n_threads")(self._pointer, threads, threads)
+            self._threads = threads
+
+    def _allocate(self, size: str, **fields: Any) -> None:
+        """Create the context, with these fields of `llama_context_params` and one unified pool."""
+        params = self._api.llama_context_default_params()
+        for name, value in {"kv_unified": True, **fields}.items():
+            setattr(params, name, value)
+        with captured_errors() as errors, self._serial:
+            self._pointer = self._api.llama_init_from_model(self._model.handle.pointer, params)
+        if not self._pointer:
+            raise load_failure(f"create a context of {size}", errors)
+        self._memory, self._threads = self._api.llama_get_memory(self._pointer), 0
+
+    def _free(self) -> None:
+        # The memory functions do nothing on a null pointer.
+        pointer, self._pointer, self._memory = self._pointer, None, None
+        if pointer:
+            self._api.llama_free(pointer)
+
+    def _filled(self, spans: Sequence[Span]) -> Any:
+        self._model.vocabulary.checked(token for span in spans for token in span.tokens)
+        return self._batch.fill(spans)
+
+    def _process(self, function: Any, batch: Any, *, tolerated: int = 0) -> bool:
+        """Compute `batch` and wait for it. False if llama.cpp returns the code `tolerated`."""
+        with self._serial, captured_errors() as errors:
+            code = function(self._pointer, batch)
+            if not code:
+                self._synchronize(self._pointer)
+            elif code != tolerated:
+                raise load_failure(f"compute a batch (code {code})", errors)
+        return not code
+
+
+def float_rows(pointer: Any, rows: int, width: int, if_null: str) -> Floats:
+    """A view of llama.cpp's own buffer."""
+    address = ctypes.cast(pointer, ctypes.c_void_p).value
+    if not address:
+        raise ModelError(if_null)
+    values: Any = (ctypes.c_float * (rows * width)).from_address(address)
+    return np.frombuffer(values, np.float32).reshape(rows, width)
