@@ -7,7 +7,7 @@ from llamaloom.api.encoders.reranker import AsyncReranker, Ranked, Reranker
 from llamaloom.api.llm.llm import LLM, AsyncLLM
 from llamaloom.api.llm.mapping import Request
 from llamaloom.api.llm.scoring import Score
-from llamaloom.api.model import AsyncModel, Model, ModelInfo, SpecialTokens
+from llamaloom.api.model import AsyncModel, Model, SpecialTokens
 from llamaloom.api.results import Result, Usage
 from llamaloom.api.sequence.context import AsyncContext, Context
 from llamaloom.api.sequence.predictions import Output, Prediction
@@ -49,6 +49,7 @@ from llamaloom.grammar import Grammar, GrammarState
 from llamaloom.models.progress import Progress
 from llamaloom.pickles import register_former_modules as _register_former_modules
 from llamaloom.runtime.adapters import Adapter
+from llamaloom.runtime.weights import ModelInfo
 from llamaloom.stats import DraftStats, Meter, Stats, Timings
 
 __all__ = [

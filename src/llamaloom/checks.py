@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import operator
-from collections.abc import Collection, Iterable
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, TypeVar
 
 from llamaloom.errors import InputError
@@ -58,6 +61,42 @@ def token_ids(tokens: Iterable[Any], size: int) -> list[int]:
         wrong = next(token for token in ids if not 0 <= token < size)
         raise InputError(f"Token id {wrong} is outside the vocabulary, which is 0 to {size - 1}.")
     return ids
+
+
+def flag(name: str, value: Any) -> bool:
+    """True or False."""
+    return one_of(name, value, (True, False))
+
+
+def text(name: str, value: Any, what: str = "text") -> str:
+    """A string."""
+    if not isinstance(value, str):
+        raise InputError(f"{name} must be {what}, not {value!r:.80}.")
+    return value
+
+
+def path(value: Any) -> Path:
+    """A path that the system can be asked about."""
+    if not isinstance(value, str | os.PathLike) or "\0" in (name := os.fsdecode(value)) or not name:
+        raise InputError(f"Expected the path of a file, not {value!r:.80}.")
+    return Path(name).absolute()
+
+
+def option(default: Any, check: Callable[..., Any], *limits: Any) -> Any:
+    """A field of a dataclass, which `parse` fills with `check(name, value, *limits)`."""
+    return dataclasses.field(default=default, metadata={"check": (check, limits)})
+
+
+def parse(defaults: _T, options: Mapping[str, Any], **derived: Any) -> _T:
+    """A copy of the dataclass `defaults`, with `derived` and with the options that name a field."""
+    record: Any = defaults
+    for field in dataclasses.fields(record):
+        if field.name in options and field.name not in derived:
+            check, limits = field.metadata.get("check", (None, ()))
+            value = options[field.name]
+            derived[field.name] = check(field.name, value, *limits) if check else value
+    parsed: _T = dataclasses.replace(record, **derived)
+    return parsed
 
 
 def _range(low: float, high: float) -> str:

@@ -8,11 +8,15 @@ from typing import Any
 class Error(Exception):
     """The base of everything that llamaloom raises.
 
+    The message is `cause` and then `remedy`, which is empty where it names none. A program that
+    has other means than Python's keywords to offer can put its own after `cause`.
     `result` holds what had been generated, where a generation ran but its output cannot stand.
     """
 
-    def __init__(self, message: str = "", result: Any = None) -> None:
-        super().__init__(message)
+    def __init__(self, message: str = "", result: Any = None, *, remedy: str = "") -> None:
+        super().__init__(f"{message} {remedy}" if remedy else message)
+        self.cause = message
+        self.remedy = remedy
         self.result = result
 
 

@@ -85,3 +85,14 @@ def test_an_llm_leaves_a_model_that_it_was_given_open(tiny_models):
     assert not tiny_models["attention"].closed
     with pytest.raises(ll.InputError, match="mmap"):
         ll.LLM(tiny_models["attention"], mmap=False)
+
+
+def test_kernels_can_be_turned_off_wherever_a_model_is_loaded(tiny_paths):
+    path = tiny_paths["attention"]
+    with ll.LLM(path, kernels=False, threads=1) as llm:
+        assert not llm.model._weights.native.kernels.kernels
+        assert len(llm.complete("a", max_tokens=2).tokens) == 2
+        with pytest.raises(ll.InputError, match="kernels cannot change"):
+            ll.Embedder(llm.model, kernels=False)
+    with pytest.raises(ll.InputError, match="kernels must be"):
+        ll.Model(path, kernels="no")

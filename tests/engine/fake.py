@@ -9,7 +9,7 @@ import numpy as np
 from llamaloom.engine.batcher import Batcher
 from llamaloom.engine.cpu.threads import Budget, Claim
 from llamaloom.engine.decoder import Decoder
-from llamaloom.engine.jobs.job import Setting
+from llamaloom.engine.jobs.job import Workspace
 from llamaloom.engine.kv.memory import Memory
 from llamaloom.engine.scheduler import fair
 from llamaloom.engine.speculation.speculator import Speculator
@@ -146,14 +146,19 @@ class FakeBackend:
 
 
 def make_batcher(
-    backend, *, context_size=40, seats=2, cache_bytes=1 << 20, policy=fair, draft=None
+    backend, *, context_size=40, max_running=2, cache_bytes=1 << 20, policy=fair, draft=None
 ):
     memory = Memory(backend)
-    setting = Setting(memory, FakeVocabulary(), context_size)
-    decoder = Decoder(Claim(1, Budget(1)), setting.stats)
+    workspace = Workspace(memory, FakeVocabulary(), context_size)
+    decoder = Decoder(Claim(1, Budget(1)), workspace.stats)
     speculator = Speculator(memory, draft)
     return Batcher(
-        setting, decoder, speculator, seats=seats, cache_bytes=cache_bytes, policy=policy
+        workspace,
+        decoder,
+        speculator,
+        max_running=max_running,
+        cache_bytes=cache_bytes,
+        policy=policy,
     )
 
 

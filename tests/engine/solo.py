@@ -45,25 +45,25 @@ class Pattern:
         return self.at == len(self.places)
 
 
-def solo(prompt, plan, terms, size, pattern=None):
+def solo(prompt, generation, config, size, pattern=None):
     """The tokens, the text and the reason for the end."""
     tokens, output, text = list(prompt), [], ""
-    words, stops = FakeVocabulary(), StopMatcher(plan.stops)
+    words, stops = FakeVocabulary(), StopMatcher(generation.stops)
     constraint = Pattern(pattern) if pattern else None
     while True:
         if stops.stopped_by or (constraint and constraint.finished):
             return output, text + stops.finish(), "stop"
-        if len(output) == plan.max_tokens:
+        if len(output) == generation.max_tokens:
             return output, text + stops.finish(), "length"
-        if len(tokens) >= size and not terms.shift:
+        if len(tokens) >= size and not config.overflow:
             return output, text + stops.finish(), "full"
         if len(tokens) >= size:
-            for start, end in reversed(ranges_to_drop(terms.shift, tokens, BOS)):
+            for start, end in reversed(ranges_to_drop(config.overflow, tokens, BOS)):
                 del tokens[start:end]
-        row = logits_for(tokens, terms.key.adapters)
-        token = choose(row, plan.sampling, tokens, len(output), words.piece, constraint=constraint)[
-            0
-        ]
+        row = logits_for(tokens, config.key.adapters)
+        token = choose(
+            row, generation.sampling, tokens, len(output), words.piece, constraint=constraint
+        )[0]
         if token == END:
             return output, text + stops.finish(), "stop"
         tokens.append(token)

@@ -1,27 +1,27 @@
 from llamaloom.engine.jobs.completion import Completion
-from llamaloom.engine.jobs.generation import Plan
-from llamaloom.engine.jobs.job import Terms
+from llamaloom.engine.jobs.generation import GenerationConfig
+from llamaloom.engine.jobs.job import JobConfig
 from llamaloom.errors import InsufficientMemoryError
 from tests.engine.fake import FakeBackend, drain, make_batcher
 from tests.engine.solo import solo
 
-PLAN = Plan(max_tokens=5)
+GENERATION = GenerationConfig(max_tokens=5)
 
 
 def submit(batcher, prompt):
-    batcher.add(job := Completion(batcher.setting, prompt, Terms(), PLAN))
+    batcher.add(job := Completion(batcher.workspace, prompt, JobConfig(), GENERATION))
     return job.mailbox.outcome
 
 
 def test_a_failed_batch_fails_its_requests_and_leaves_nothing_behind():
     backend = FakeBackend()
-    batcher = make_batcher(backend, seats=1)
+    batcher = make_batcher(backend, max_running=1)
     failed, queued = submit(batcher, [1, 2, 3]), submit(batcher, [1, 2, 3])
     backend.faults = 1
     drain(batcher)
     assert "lost" in str(failed.exception(0))
-    assert queued.result(0).tokens == solo([1, 2, 3], PLAN, Terms(), 40)[0]
-    assert batcher.setting.memory.ledger.used == backend.used
+    assert queued.result(0).tokens == solo([1, 2, 3], GENERATION, JobConfig(), 40)[0]
+    assert batcher.workspace.memory.ledger.used == backend.used
 
 
 def test_a_backend_that_never_has_room_is_an_error_and_no_hang():
@@ -42,5 +42,5 @@ def test_a_pool_that_loses_its_state_as_it_grows_replays():
     batcher.step(batcher.ready())
     submit(batcher, [4] * 20)
     drain(batcher)
-    assert outcome.result(0).tokens == solo([1, 2, 3], PLAN, Terms(), 40)[0]
-    assert batcher.setting.stats.replayed_tokens > 0
+    assert outcome.result(0).tokens == solo([1, 2, 3], GENERATION, JobConfig(), 40)[0]
+    assert batcher.workspace.stats.replayed_tokens > 0

@@ -8,10 +8,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from llamaloom.engine.jobs import completion
 from llamaloom.engine.jobs.completion import Completion
 from llamaloom.engine.jobs.evaluation import Evaluation
-from llamaloom.engine.jobs.generation import Plan
-from llamaloom.engine.jobs.job import Terms
+from llamaloom.engine.jobs.generation import GenerationConfig
+from llamaloom.engine.jobs.job import JobConfig
 from llamaloom.engine.kv.shift import Shift
-from llamaloom.engine.kv.tape import Key
+from llamaloom.engine.kv.tape import CacheKey
 from llamaloom.engine.sampling.sampler import Sampling, log_normaliser
 from llamaloom.engine.scheduler import fair, fifo
 from llamaloom.engine.speculation.draft_model import DraftModel
@@ -23,9 +23,9 @@ from tests.engine.solo import Oracle, Pattern, solo
 
 CONTEXT = 56
 STEMS = ([], [BOS, 1, 2, 3, 4, 5, 6, 7], [BOS, 1, 2, 3, 4, 5, *[9, 8] * 9])
-KEYS = (Key(), Key(), Key(), Key(salt="tenant"), Key((("adapter", 1.0),)))
+KEYS = (CacheKey(), CacheKey(), CacheKey(), CacheKey(salt="tenant"), CacheKey((("adapter", 1.0),)))
 tails = st.lists(st.integers(0, 3), min_size=1, max_size=14)
-plans = st.fixed_dictionaries(
+generations = st.fixed_dictionaries(
     {
         "sampling": st.builds(
             Sampling,
@@ -55,19 +55,19 @@ class Requests(RuleBasedStateMachine):
 
     @initialize(
         kind=st.sampled_from(KINDS),
-        seats=st.sampled_from([3, 1, 2]),
+        max_running=st.sampled_from([3, 1, 2]),
         pool=st.sampled_from([CONTEXT, 90, 400]),
         batch=st.sampled_from([16, 2, 7, 64]),
         cache=st.sampled_from([1 << 20, 0, 900]),
         policy=st.sampled_from([fair, fifo]),
         draft=st.sampled_from([None, *KINDS]),
     )
-    def open(self, kind, seats, pool, batch, cache, policy, draft):
+    def open(self, kind, max_running, pool, batch, cache, policy, draft):
         self.backend = FakeBackend(
-            kind, slots=seats + 2, cells=20, pool_size=pool, batch_size=batch
+            kind, slots=max_running + 2, cells=20, pool_size=pool, batch_size=batch
         )
         model = draft and DraftModel(
-            FakeBackend(draft, slots=seats + 1, cells=70, batch_size=8),
+            FakeBackend(draft, slots=max_running + 1, cells=70, batch_size=8),
             context_size=30,
             vocabulary_size=SIZE,
             target_size=SIZE,
@@ -77,7 +77,7 @@ class Requests(RuleBasedStateMachine):
         self.batcher = make_batcher(
             self.backend,
             context_size=CONTEXT,
-            seats=seats,
+            max_running=max_running,
             cache_bytes=cache,
             policy=policy,
             draft=model,
@@ -89,7 +89,7 @@ class Requests(RuleBasedStateMachine):
     @rule(
         stem=st.integers(0, 9),
         tail=tails,
-        plan=plans,
+        generation=generations,
         pattern=patterns,
         drafter=drafters,
         key=st.sampled_from(KEYS),
@@ -97,18 +97,25 @@ class Requests(RuleBasedStateMachine):
         shift=st.sampled_from([None, None, Shift(size=9)]),
         streaming=st.booleans(),
     )
-    def submit(self, stem, tail, plan, pattern, drafter, key, priority, shift, streaming):
+    def submit(self, stem, tail, generation, pattern, drafter, key, priority, shift, streaming):
         prompt = (self.stems[-stem % len(self.stems)] + tail)[: CONTEXT - 1]
         constraint = pattern and Pattern(pattern)
-        plan = Plan(**plan, constraint=(lambda: constraint) if pattern else None)
-        terms = Terms(priority, None, shift, key)
-        job = Completion(self.batcher.setting, prompt, terms, plan)
-        job.streaming = streaming
+        generation = GenerationConfig(
+            **generation, constraint=(lambda: constraint) if pattern else None
+        )
+        config = JobConfig(priority, None, shift, key)
         if drafter == "auto":
-            job.drafter = self.batcher.speculator.drafter(job)
+            drafter = self.batcher.speculator.auto_drafter(key.salt, generation)
         elif drafter:
-            job.drafter = UserDrafter(drafter, SIZE)
-        self.expected[job], self.streamed[job] = solo(prompt, plan, terms, CONTEXT, pattern), ""
+            drafter = UserDrafter(drafter, SIZE)
+        workspace = self.batcher.workspace
+        job = Completion(
+            workspace, prompt, config, generation, drafter=drafter, streaming=streaming
+        )
+        self.expected[job], self.streamed[job] = (
+            solo(prompt, generation, config, CONTEXT, pattern),
+            "",
+        )
         self.stems.append(prompt + self.expected[job][0])
         self.batcher.add(job)
 
@@ -120,7 +127,9 @@ class Requests(RuleBasedStateMachine):
         def read(index, row, *_):
             return log_normaliser(row)
 
-        job = Evaluation(self.batcher.setting, tokens, Terms(key=key), indexes=indexes, read=read)
+        job = Evaluation(
+            self.batcher.workspace, tokens, JobConfig(key=key), indexes=indexes, read=read
+        )
         rows = (logits_for(tokens[: index + 1], key.adapters) for index in indexes)
         self.expected[job] = list(map(log_normaliser, rows))
         self.batcher.add(job)
@@ -155,7 +164,7 @@ class Requests(RuleBasedStateMachine):
 
     @invariant()
     def cells_are_conserved(self):
-        memory = self.batcher.setting.memory
+        memory = self.batcher.workspace.memory
         assert memory.ledger.used == self.backend.used
         for slot in range(self.backend.slots):
             tape = memory.residents.get(slot)
@@ -180,11 +189,14 @@ class Requests(RuleBasedStateMachine):
                 continue
             assert (outcome.tokens, outcome.text, outcome.reason) == expected
             assert not job.streaming or self.streamed[job] == outcome.text
-            assert job.plan.logprobs is None or [p.id for p in outcome.logprobs] == outcome.tokens
-        drafts = self.batcher.setting.stats.drafts
+            assert (
+                job.generation.logprobs is None
+                or [p.id for p in outcome.logprobs] == outcome.tokens
+            )
+        drafts = self.batcher.workspace.stats.drafts
         assert drafts.proposed == drafts.accepted + drafts.refuted + drafts.unused
         self.batcher.cache.clear()
-        assert self.backend.used == self.batcher.setting.memory.ledger.used == 0
+        assert self.backend.used == self.batcher.workspace.memory.ledger.used == 0
 
 
 TestRequests = Requests.TestCase

@@ -194,13 +194,13 @@ def test_a_choice_that_has_ended_gives_its_place_back(run):
 
 
 def test_a_client_that_leaves_before_its_prompt_is_prepared_costs_nothing(run, monkeypatch):
-    prepared, complete = [], Requests.complete
+    prepared, complete = [], Requests.prepare_completion
 
     def counted(self, prompt, *rest):
         prepared.append(prompt)
         return complete(self, prompt, *rest)
 
-    monkeypatch.setattr(Requests, "complete", counted)
+    monkeypatch.setattr(Requests, "prepare_completion", counted)
 
     async def scenario(app, llm):
         loop, free = asyncio.get_running_loop(), threading.Event()

@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from llamaloom.api.drivers.flow import STARTED, Blocking, Emit, StreamFlow
-from llamaloom.api.options import flag, read_plan, read_speculate
-from llamaloom.api.results import Result, read_grammar, result_of
-from llamaloom.api.runtime import Runtime
+from llamaloom.api.parsing import RequestConfig, read_request
+from llamaloom.api.results import Result, result_of
 from llamaloom.chat.format import ChatFormat
 from llamaloom.chat.parser import ReplyParser
 from llamaloom.engine.jobs.completion import WINDOW, Completion
@@ -17,145 +16,130 @@ from llamaloom.engine.jobs.job import overflow_error
 from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.errors import InputError, ModelError
 from llamaloom.events import Event, TextEvent, TokenLogprob
-from llamaloom.grammar import Grammar
-
-_CHAT_KEYWORDS = (
-    "system",
-    "tools",
-    "tool_choice",
-    "parallel_tool_calls",
-    "reasoning_budget",
-    "template_options",
-    "continue_final",
-)
+from llamaloom.runtime.runtime import Runtime
 
 
 @dataclass(frozen=True)
-class Prepared:
-    """A job that has not been queued yet, and how to read its text."""
+class PreparedRequest:
+    """A prompt that fits, how to go on from it, and how to read the text that comes."""
 
-    job: Completion
-    speculate: Any
-    grammar: Grammar | None
+    tokens: list[int]
+    config: RequestConfig
     parser: ReplyParser | None
 
 
-class Requests:
-    """Makes and runs an `LLM`'s generations. `options` have been through `check_keywords`.
+Prepare = Callable[[Any, RequestConfig], PreparedRequest]
 
-    The three methods that return `Prepared` tokenize and compile, so they must not run on an
-    event loop.
+
+class Requests:
+    """Makes and runs an `LLM`'s generations.
+
+    `read` and the `prepare` methods load, tokenize and compile, so no event loop may call them.
     """
 
-    def __init__(
-        self, runtime: Runtime, chat_format: ChatFormat, defaults: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, runtime: Runtime, chat_format: ChatFormat, defaults: RequestConfig) -> None:
         self.runtime = runtime
         self.chat_format = chat_format
         self.defaults = defaults
 
-    def chat(self, messages: Any, options: Mapping[str, Any]) -> Prepared:
-        """A reply to one user's message or to a list of messages."""
-        grammar = read_grammar(options)
-        keywords = {name: options[name] for name in _CHAT_KEYWORDS if name in options}
-        chat = self.chat_format.prepare(messages, answer=grammar, **keywords)
-        return self._prepared(
-            chat.tokens, options, grammar, chat.constraint, chat.parser, chat.special
-        )
+    def generate(
+        self, prepare: Prepare, prompt: Any, options: Mapping[str, Any], streaming: bool
+    ) -> StreamFlow[Event, Result]:
+        """The whole of one request."""
+        prepared = yield Blocking(lambda: prepare(prompt, self.read(options)), pure=True)
+        return (yield from self.run(prepared, streaming=streaming))
 
-    def complete(self, prompt: Any, options: Mapping[str, Any]) -> Prepared:
-        """A continuation of text or token ids."""
+    def read(self, options: Mapping[str, Any]) -> RequestConfig:
+        """A call's keywords, over the `LLM`'s defaults."""
+        return read_request(options, self.defaults, self.runtime)
+
+    def prepare_chat(self, messages: Any, config: RequestConfig) -> PreparedRequest:
+        """For a reply to one user's message or to a list of messages."""
+        chat = self.chat_format.prepare(messages, answer=config.grammar, **vars(config.chat))
+        return self._prepared(chat.tokens, config, chat.constraint, chat.parser, chat.special)
+
+    def prepare_completion(self, prompt: Any, config: RequestConfig) -> PreparedRequest:
+        """For a continuation of text or token ids."""
         vocabulary = self.runtime.vocabulary
         if isinstance(prompt, str):
-            add_bos = vocabulary.adds_bos or not prompt
-            special = flag(options, "parse_special")
-            tokens = vocabulary.tokenize(prompt, add_bos=add_bos, parse_special=special)
+            bos = vocabulary.adds_bos or not prompt
+            tokens = vocabulary.tokenize(prompt, add_bos=bos, parse_special=config.parse_special)
         elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes | Mapping):
             tokens = vocabulary.checked(prompt)
         else:
             raise InputError(f"A prompt is text or a list of token ids, not {prompt!r:.80}.")
-        return self._raw(tokens, options)
+        state = config.grammar.start(vocabulary) if config.grammar else None
+        return self._prepared(tokens, config, state)
 
-    def infill(self, prefix: str, suffix: str, options: Mapping[str, Any]) -> Prepared:
-        """The text between `prefix` and `suffix`."""
+    def prepare_infill(self, around: tuple[str, str], config: RequestConfig) -> PreparedRequest:
+        """For the text between a prefix and a suffix."""
         vocabulary = self.runtime.vocabulary
         names = ("fim_pre", "fim_suf", "fim_mid")
         if not all(name in vocabulary.special for name in names):
             raise ModelError(
-                f"{self.runtime.model.info.path.name} has no fill-in-the-middle tokens. "
+                f"{self.runtime.weights.info.path.name} has no fill-in-the-middle tokens. "
                 "Use a code model that was trained for infill, or use complete."
             )
         before, after, middle = (vocabulary.special[name] for name in names)
         start = vocabulary.tokenize("", add_bos=vocabulary.adds_bos)
-        tokens = [before, *vocabulary.tokenize(prefix), after, *vocabulary.tokenize(suffix), middle]
-        return self._raw(start + tokens, options)
+        prefix, suffix = map(vocabulary.tokenize, around)
+        return self.prepare_completion([*start, before, *prefix, after, *suffix, middle], config)
 
-    def run(self, prepare: Callable[[], Prepared], *, streaming: bool) -> StreamFlow[Event, Result]:
-        """Prepare, queue and follow one generation. It emits events only if `streaming`."""
-        prepared: Prepared = yield Blocking(prepare, pure=True)
-        job = prepared.job
-        job.streaming = streaming
+    def run(self, prepared: PreparedRequest, *, streaming: bool) -> StreamFlow[Event, Result]:
+        """Queue and follow one generation. It emits events only if `streaming`."""
+        job = self.job(prepared, streaming=streaming)
         try:
-            self.submit(prepared)
+            self.runtime.engine.submit(job)
             if streaming:
                 yield STARTED
-                yield from self._relay(prepared)
+                yield from self._relay(job, prepared.parser)
             else:
                 yield job.mailbox.outcome
         finally:
-            self.runtime.abandon(job)
-        return self.result(prepared)
+            self.runtime.engine.cancel(job)
+        return self.result(prepared, job)
 
-    def submit(self, prepared: Prepared) -> None:
-        """Queue the job."""
-        self.runtime.generate(prepared.job, prepared.speculate)
-
-    def result(self, prepared: Prepared) -> Result:
-        """The result of a job that has ended."""
-        job, parser = prepared.job, prepared.parser
-        outcome = job.mailbox.outcome.result()
-        if parser and not job.streaming:
-            parser.feed(outcome.text)
-            parser.finish()
-        # With no limit given, the context's end is the limit.
-        asked_for_more = job.plan.max_tokens is not None
-        return result_of(
-            outcome,
-            job.plan,
-            prepared.grammar,
-            self.runtime,
-            parser=parser,
-            full_is_error=asked_for_more,
+    def job(self, prepared: PreparedRequest, *, streaming: bool = False) -> Completion:
+        """The job, not yet queued."""
+        runtime, config = self.runtime, prepared.config
+        return Completion(
+            runtime.workspace,
+            prepared.tokens,
+            config.job,
+            config.generation,
+            drafter=runtime.engine.drafter(
+                config.speculate, config.job.key.salt, config.generation
+            ),
+            streaming=streaming,
         )
 
-    def _raw(self, tokens: list[int], options: Mapping[str, Any]) -> Prepared:
-        grammar = read_grammar(options)
-        state = grammar.start(self.runtime.vocabulary) if grammar else None
-        return self._prepared(tokens, options, grammar, state)
+    def result(self, prepared: PreparedRequest, job: Completion) -> Result:
+        """The result of a job that has ended."""
+        if (parser := prepared.parser) and not job.streaming:
+            parser.feed(job.mailbox.outcome.result().text)
+            parser.finish()
+        # With no limit given, the context's end is the limit.
+        asked_for_more = job.generation.max_tokens is not None
+        return result_of(job, prepared.config.grammar, parser, full_is_error=asked_for_more)
 
     def _prepared(
         self,
         tokens: list[int],
-        options: Mapping[str, Any],
-        grammar: Grammar | None,
+        config: RequestConfig,
         constraint: Constraint | None,
         parser: ReplyParser | None = None,
         special: bool = False,
-    ) -> Prepared:
-        runtime, options = self.runtime, {**self.defaults, **options}
-        terms = runtime.terms(options)
-        plan = replace(read_plan(options, runtime.vocabulary), special=special)
-        if constraint is not None:
-            plan = replace(plan, constraint=lambda: constraint)
+    ) -> PreparedRequest:
         if not tokens:
             raise InputError("The prompt is empty. Give at least one token.")
-        if terms.shift is None and len(tokens) >= runtime.context_size:
-            raise overflow_error(len(tokens), runtime.context_size, generating=True)
-        job = Completion(runtime.setting, tokens, terms, plan)
-        return Prepared(job, read_speculate(options["speculate"]), grammar, parser)
+        if config.job.overflow is None and len(tokens) >= self.runtime.context_size:
+            raise overflow_error(len(tokens), self.runtime.context_size, generating=True)
+        ask = None if constraint is None else lambda: constraint
+        generation = replace(config.generation, constraint=ask, special=special)
+        return PreparedRequest(tokens, replace(config, generation=generation), parser)
 
-    def _relay(self, prepared: Prepared) -> StreamFlow[Event, None]:
-        mailbox, parser = prepared.job.mailbox, prepared.parser
+    def _relay(self, job: Completion, parser: ReplyParser | None) -> StreamFlow[Event, None]:
+        mailbox = job.mailbox
         held: list[TokenLogprob] = []
         while mailbox.active:
             if not mailbox.items:

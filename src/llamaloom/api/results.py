@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from llamaloom.engine.jobs.generation import Outcome, Plan
+from llamaloom.chat.parser import ReplyParser
+from llamaloom.engine.jobs.generation import Generation, Outcome
 from llamaloom.errors import ContextOverflowError, GrammarError, IncompleteError
 from llamaloom.events import TokenLogprob, ToolCall
 from llamaloom.grammar import Grammar
-from llamaloom.grammar.request import from_keywords, is_whole
+from llamaloom.grammar.request import is_whole
 from llamaloom.stats import DraftStats
-
-if TYPE_CHECKING:
-    from llamaloom.api.runtime import Runtime
-    from llamaloom.chat.parser import ReplyParser
-
-GRAMMAR_KEYWORDS = ("schema", "regex", "grammar", "choices")
 
 
 @dataclass(frozen=True)
@@ -59,21 +53,11 @@ class Result:
     error: Exception | None = None
 
 
-def read_grammar(options: Mapping[str, Any]) -> Grammar | None:
-    """The grammar that a call's keywords describe. It may compile one."""
-    return from_keywords(**{name: options.get(name) for name in GRAMMAR_KEYWORDS})
-
-
 def result_of(
-    outcome: Outcome,
-    plan: Plan,
-    grammar: Grammar | None,
-    runtime: Runtime,
-    *,
-    parser: ReplyParser | None = None,
-    full_is_error: bool,
+    job: Generation, grammar: Grammar | None, parser: ReplyParser | None, *, full_is_error: bool
 ) -> Result:
-    """The result, or the error that carries it. A `parser` must have been fed all the text."""
+    """The result of a job that has ended, or its error. A `parser` must have had all the text."""
+    outcome, size = job.mailbox.outcome.result(), job.workspace.context_size
     calls = parser.tool_calls if parser else ()
     stopped = outcome.reason == "stop"
     result = Result(
@@ -87,9 +71,9 @@ def result_of(
             len(outcome.tokens),
             outcome.dropped_tokens,
         ),
-        seed=plan.sampling.seed,
+        seed=job.generation.sampling.seed,
         tokens=outcome.tokens,
-        logprobs=None if plan.logprobs is None else outcome.logprobs,
+        logprobs=None if job.generation.logprobs is None else outcome.logprobs,
         stop=outcome.stop,
         drafts=outcome.drafts,
         first_token_seconds=outcome.first_token_seconds,
@@ -98,8 +82,8 @@ def result_of(
     count = len(outcome.tokens)
     if outcome.reason == "full" and full_is_error:
         raise ContextOverflowError(
-            f"The context holds {runtime.context_size:,} tokens, and is full after a prompt of "
-            f"{runtime.context_size - count:,} and {count:,} generated. "
+            f"The context holds {size:,} tokens, and is full after a prompt of "
+            f"{size - count:,} and {count:,} generated. "
             'Raise context_size or pass overflow="shift".',
             result,
         )
@@ -107,7 +91,8 @@ def result_of(
         raise _incomplete("A tool call", outcome, result)
     if grammar is None or calls:
         return result
-    if not stopped or (outcome.stop and not is_whole(grammar, result.text, runtime.vocabulary)):
+    vocabulary = job.workspace.vocabulary
+    if not stopped or (outcome.stop and not is_whole(grammar, result.text, vocabulary)):
         raise _incomplete("The structured output", outcome, result)
     try:
         return replace(result, value=grammar.value(result.text))

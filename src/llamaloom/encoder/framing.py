@@ -18,7 +18,7 @@ class Framer:
 
     def __init__(self, vocabulary: NativeVocabulary, limit: int, template: str | None) -> None:
         self._vocabulary = vocabulary
-        self._limit = limit
+        self.limit = limit
         # WordPiece always has both ends, whatever the file's flags say.
         wordpiece = vocabulary.kind == "wpm"
         self._opening = _some(vocabulary.bos, wordpiece or vocabulary.adds_bos)
@@ -42,12 +42,12 @@ class Framer:
                 raise InputError(f"{name} has no token ids. Give it at least one.")
         else:
             raise InputError(f"{name} must be text or a list of token ids, not {given!r:.80}.")
-        if len(tokens) <= self._limit:
+        if len(tokens) <= self.limit:
             return tokens
         if not truncate:
             raise self._overflow(name, len(tokens))
         closing = self._closing if tokens[-1:] == self._closing else []
-        return tokens[: self._limit - len(closing)] + closing
+        return tokens[: self.limit - len(closing)] + closing
 
     def pair(self, query: str, document: str, *, truncate: bool, name: str) -> Piece:
         """The tokens for a query with a document. Truncation cuts the longer of the two first."""
@@ -55,26 +55,26 @@ class Framer:
             return Piece(self._templated(query, document, truncate, name))
         first, second = self._vocabulary.tokenize(query), self._vocabulary.tokenize(document)
         frame = len(self._opening + self._between + self._closing)
-        if (length := frame + len(first) + len(second)) > self._limit:
-            if not truncate or frame + 2 > self._limit:
+        if (length := frame + len(first) + len(second)) > self.limit:
+            if not truncate or frame + 2 > self.limit:
                 raise self._overflow(name, length)
-            first, second = _cut(first, second, length - self._limit)
+            first, second = _cut(first, second, length - self.limit)
         head = self._opening + first + self._between
         return Piece(head + second + self._closing or [0], second=len(head))
 
     def _templated(self, query: str, document: str, truncate: bool, name: str) -> list[int]:
         tokens = self._render(query, document)
-        if len(tokens) <= self._limit:
+        if len(tokens) <= self.limit:
             return tokens
         if not truncate:
             raise self._overflow(name, len(tokens))
         first, second = self._vocabulary.tokenize(query), self._vocabulary.tokenize(document)
         # Tokens merge across the template's joints, so the cut text is measured again.
-        while len(tokens) > self._limit:
-            first, second = _cut(first, second, len(tokens) - self._limit)
+        while len(tokens) > self.limit:
+            first, second = _cut(first, second, len(tokens) - self.limit)
             if not first and not second:
                 raise ContextOverflowError(
-                    f"The model's rerank template leaves no room for text in {self._limit:,} "
+                    f"The model's rerank template leaves no room for text in {self.limit:,} "
                     "tokens. Raise max_length."
                 )
             texts = (self._vocabulary.detokenize(ids) for ids in (first, second))
@@ -93,7 +93,7 @@ class Framer:
 
     def _overflow(self, name: str, length: int) -> ContextOverflowError:
         return ContextOverflowError(
-            f"{name} has {length:,} tokens but the limit is {self._limit:,}. "
+            f"{name} has {length:,} tokens but the limit is {self.limit:,}. "
             "Split it, or pass truncate=True."
         )
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from llamaloom.engine.jobs.job import Job, Setting
+from llamaloom.engine.jobs.job import Job, Workspace
 from llamaloom.engine.kv.cache import Hit, PrefixCache
 from llamaloom.engine.kv.checkpoints import Checkpoints
 from llamaloom.engine.kv.tape import Tape
@@ -21,20 +21,20 @@ _SMALL_POOL = 2048
 
 
 class Admission:
-    """At most `seats` jobs run. The others wait, by priority and then in order of arrival."""
+    """At most `max_running` jobs run. The others wait, by priority and then in order of arrival."""
 
     def __init__(
-        self, setting: Setting, seats: int, cache: PrefixCache, checkpoints: Checkpoints
+        self, workspace: Workspace, max_running: int, cache: PrefixCache, checkpoints: Checkpoints
     ) -> None:
         self.waiting: list[Job[Any]] = []
         self.running: list[Job[Any]] = []
-        self._seats = seats
+        self._max_running = max_running
         # Lowered by a pause until a job ends, or the paused job would be let straight back in.
-        self._open_seats = seats
+        self._allowed = max_running
         self._cache = cache
         self._checkpoints = checkpoints
-        self._memory = setting.memory
-        self._stats = setting.stats
+        self._memory = workspace.memory
+        self._stats = workspace.stats
 
     def add(self, job: Job[Any]) -> None:
         """Put `job` in the queue."""
@@ -44,7 +44,7 @@ class Admission:
         """Forget a job that has ended. A pooled one leaves its state in the cache."""
         if job in self.running:
             self.running.remove(job)
-            self._open_seats = self._seats
+            self._allowed = self._max_running
             if job.pooled:
                 self._cache.publish(job.tape)
         elif job in self.waiting:
@@ -63,8 +63,10 @@ class Admission:
     def _start_waiting(self) -> list[tuple[Job[Any], int]]:
         """Returns the jobs that wait only for a prefix, each with that prefix's length."""
         following: list[tuple[Job[Any], int]] = []
-        for job in list(islice((job for job in self.waiting if not job.blocked), self._seats)):
-            if len(self.running) + len(following) >= self._open_seats and not self._yield_to(job):
+        for job in list(
+            islice((job for job in self.waiting if not job.blocked), self._max_running)
+        ):
+            if len(self.running) + len(following) >= self._allowed and not self._yield_to(job):
                 return following
             hit = self._find(job)
             if common := self._awaited_prefix(job, hit):
@@ -110,7 +112,7 @@ class Admission:
         if len(self.running) < 2:
             return False
         self._pause(max(self.running, key=lambda job: (job.blocked, job.rank)))
-        self._open_seats = len(self.running)
+        self._allowed = len(self.running)
         return True
 
     def _grow_for(self, cells: int) -> bool:
@@ -121,7 +123,7 @@ class Admission:
         return memory.reserve(cells)
 
     def _yield_to(self, job: Job[Any]) -> bool:
-        lesser = [j for j in self.running if j.blocked or j.terms.priority < job.terms.priority]
+        lesser = [j for j in self.running if j.blocked or j.config.priority < job.config.priority]
         if lesser:
             self._pause(max(lesser, key=lambda job: (job.blocked, job.rank)))
         return bool(lesser)
@@ -153,7 +155,11 @@ class Admission:
                 continue
             common = common_length(tape.tokens, tokens)
             ahead = common > tape.computed and common >= hit.length + job.patience
-            if ahead and tape.shifted_from is None and leader.terms.priority >= job.terms.priority:
+            if (
+                ahead
+                and tape.shifted_from is None
+                and leader.config.priority >= job.config.priority
+            ):
                 if self._memory.may_stick(len(tape.tokens)):
                     leader.marks.add(common)
                 found = max(found, common)

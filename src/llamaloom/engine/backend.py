@@ -55,6 +55,9 @@ class Backend(Protocol):
     def state_size(self) -> int:
         """The bytes that the state of all slots would take."""
 
+    def timings(self) -> tuple[int, float, int, float]:
+        """The tokens and seconds of batches with several rows, then of those with one."""
+
     def grow(self, cells: int) -> bool:
         """Enlarge the pool, or lower `pool_size` if that fails. False if the state was lost."""
 

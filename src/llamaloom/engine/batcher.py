@@ -13,7 +13,7 @@ from llamaloom.engine.admission import Admission
 from llamaloom.engine.backend import Adapters
 from llamaloom.engine.decoder import Decoder, passes_for
 from llamaloom.engine.jobs.generation import Generation
-from llamaloom.engine.jobs.job import Job, Setting
+from llamaloom.engine.jobs.job import Job, Workspace
 from llamaloom.engine.kv.cache import PrefixCache
 from llamaloom.engine.kv.checkpoints import Checkpoints
 from llamaloom.engine.scheduler import Demand, Policy, checked_plan, fair
@@ -47,20 +47,20 @@ class Batcher:
 
     def __init__(
         self,
-        setting: Setting,
+        workspace: Workspace,
         decoder: Decoder,
         speculator: Speculator,
         *,
-        seats: int,
+        max_running: int,
         cache_bytes: int = 0,
         policy: Policy = fair,
     ) -> None:
-        self.setting = setting
+        self.workspace = workspace
         self.decoder = decoder
         self.speculator = speculator
-        self.cache = PrefixCache(setting.memory, cache_bytes)
+        self.cache = PrefixCache(workspace.memory, cache_bytes)
         limits = Checkpoints(max_bytes=max(cache_bytes // 4, _LEAST_CHECKPOINT_BYTES))
-        self.admission = Admission(setting, seats, self.cache, limits)
+        self.admission = Admission(workspace, max_running, self.cache, limits)
         self.deadline = math.inf
         # The jobs that were submitted and have not ended, in order. Any thread may add one.
         self.unfinished: dict[Job[Any], None] = {}
@@ -77,7 +77,7 @@ class Batcher:
     def add(self, job: Job[Any]) -> None:
         """Take on a job."""
         job.id, job.added = next(self._ids), True
-        self.setting.stats.requests += 1
+        self.workspace.stats.requests += 1
         self.deadline = min(self.deadline, job.deadline)
         self.admission.add(job)
         self.apply(job, job.begin)
@@ -120,19 +120,19 @@ class Batcher:
         """Drop what is kept of finished requests."""
         self.cache.clear()
         self.speculator.forget()
-        self.setting.memory.backend.set_adapters(())
+        self.workspace.memory.backend.set_adapters(())
         self._served = {}
         self.report()
 
     def report(self) -> None:
         """Bring the figures of the present load up to date."""
-        stats, memory = self.setting.stats, self.setting.memory
+        stats, memory = self.workspace.stats, self.workspace.memory
         stats.running, stats.queued = len(self.admission.running), len(self.admission.waiting)
         stats.used_cells, stats.allocated_cells = memory.ledger.used, memory.backend.cells
         stats.cache_bytes = self.cache.host_bytes
 
     def _step(self, jobs: Sequence[Job[Any]]) -> None:
-        memory = self.setting.memory
+        memory = self.workspace.memory
         parts = self._plan(jobs)
         rows = sum(part.end - part.start for part in parts)
         if rows > memory.spare_cells():
@@ -170,11 +170,11 @@ class Batcher:
             return jobs
         self._served = {adapters: self._served.get(adapters, -1) for adapters in served}
         chosen = min(self._served, key=self._served.__getitem__)
-        self._served[chosen] = self.setting.stats.steps
+        self._served[chosen] = self.workspace.stats.steps
         return [job for job in jobs if job.tape.key.adapters == chosen]
 
     def _plan(self, jobs: Sequence[Job[Any]]) -> list[_Part]:
-        backend = self.setting.memory.backend
+        backend = self.workspace.memory.backend
         wishes = demands(jobs)
         plan = checked_plan(self._policy(wishes, backend.batch_size), wishes, backend.batch_size)
         planned = [job for job in jobs if job.id in plan]
@@ -192,8 +192,8 @@ class Batcher:
 
     def _next_mark(self, job: Job[Any]) -> int:
         """The next position at which the job takes a checkpoint."""
-        tape, never = job.tape, self.setting.context_size + 1
-        if self.setting.memory.rewinds:
+        tape, never = job.tape, self.workspace.context_size + 1
+        if self.workspace.memory.rewinds:
             return never
         last = tape.checkpoints[-1].length if tape.checkpoints else 0
         due = max(last, tape.computed - tape.computed % (tape.limits.interval or 1))
@@ -201,7 +201,7 @@ class Batcher:
         return min([due, *(mark for mark in job.marks if mark > tape.computed)])
 
     def _add_drafts(self, parts: list[_Part], rows: int) -> None:
-        memory = self.setting.memory
+        memory = self.workspace.memory
         sampling = {p.job: p for p in parts if isinstance(p.job, Generation) and p.outputs}
         spare_outputs = memory.backend.outputs - sum(len(part.outputs) for part in parts)
         room = min(min(memory.backend.batch_size, memory.spare_cells()) - rows, spare_outputs)
@@ -218,7 +218,7 @@ class Batcher:
                 self.speculator.guard(job.tape)
 
     def _commit(self, parts: list[_Part], logits: Logits, seconds: float) -> None:
-        memory, stats = self.setting.memory, self.setting.stats
+        memory, stats = self.workspace.memory, self.workspace.stats
         total = sum(part.end - part.start + len(part.draft) for part in parts)
         stats.steps += 1
         stats.computed_tokens += total
@@ -235,7 +235,7 @@ class Batcher:
             if marked:
                 memory.checkpoint(tape)
         # A shift may grow the pool or run a batch of its own, and either overwrites the logits.
-        if any(part.job.terms.shift for part in parts):
+        if any(part.job.config.overflow for part in parts):
             logits = logits.copy()
         row = 0
         for part in parts:
@@ -245,7 +245,7 @@ class Batcher:
 
     def _recover(self, parts: list[_Part]) -> None:
         """The ledger cannot see a window's own pool, in which shared cells are never reused."""
-        memory = self.setting.memory
+        memory = self.workspace.memory
         self._refused += 1
         if self.admission.free():
             self._refused = 1
@@ -275,7 +275,7 @@ class Batcher:
 def demands(jobs: Sequence[Job[Any]]) -> list[Demand]:
     """What policies see of the jobs."""
     return [
-        Demand(job.id, job.tape.pending, job.terms.priority, job.generating, job.streaming)
+        Demand(job.id, job.tape.pending, job.config.priority, job.generating, job.streaming)
         for job in jobs
     ]
 

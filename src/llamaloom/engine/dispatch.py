@@ -19,12 +19,12 @@ _GRACE_SECONDS = 0.01
 _TARDY_TOKENS = 16
 
 
-def checked_dispatch(value: Any) -> Dispatch:
+def checked_dispatch(name: str, value: Any) -> Dispatch:
     """Read a `dispatch=` argument."""
     if isinstance(value, str):
-        checks.one_of("dispatch", value, ("immediate", "manual"))
+        checks.one_of(name, value, ("immediate", "manual"))
     elif not callable(value):
-        checks.number("dispatch", value, 0, 3600)
+        checks.number(name, value, 0, 3600)
     rule: Dispatch = value
     return rule
 

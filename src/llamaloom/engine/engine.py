@@ -1,47 +1,45 @@
-"""The thread that owns a context. Other threads post commands, which run between batches."""
+"""What other threads may ask of the engine."""
 
 from __future__ import annotations
 
-import logging
-import math
-import time
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from llamaloom.engine.batcher import Batcher
-from llamaloom.engine.cpu.threads import await_work
-from llamaloom.engine.dispatch import Dispatch, Gate
+from llamaloom.engine.dispatch import Dispatch
+from llamaloom.engine.jobs.generation import Drafter, GenerationConfig
 from llamaloom.engine.jobs.job import Job
-from llamaloom.engine.worker import Worker
+from llamaloom.engine.jobs.steering import Steering
+from llamaloom.engine.kv.shift import merged, ranges_to_match
+from llamaloom.engine.kv.tape import CacheKey, Tape
+from llamaloom.engine.kv.trie import common_length
+from llamaloom.engine.loop import Loop
+from llamaloom.engine.speculation.drafters import Speculate, UserDrafter
 from llamaloom.errors import ClosedError, OverloadedError
 from llamaloom.host.promise import Promise
 
 _T = TypeVar("_T")
-# What to run, and whom to tell if it fails or never runs.
-_Command = tuple[Callable[[], object], Callable[[BaseException], object]]
-
-_logger = logging.getLogger("llamaloom")
 
 
-class Engine(Worker):
-    """Every method may be called from any thread. None takes a lock, and only `join` waits."""
+class Engine(Loop):
+    """Each method posts a command, which runs between batches, and returns at once.
 
-    def __init__(self, batcher: Batcher, capacity: int, dispatch: Dispatch = "immediate") -> None:
-        self.batcher = batcher
+    None takes a lock, so they are safe in a finalizer and under Ctrl-C.
+    """
+
+    def __init__(self, batcher: Batcher, capacity: int, dispatch: Dispatch) -> None:
         self._capacity = capacity
-        self._gate = Gate(dispatch)
-        self._commands: SimpleQueue[_Command] = SimpleQueue()
-        super().__init__("llamaloom-engine")
+        self._memory = batcher.workspace.memory
+        super().__init__(batcher, dispatch)
 
-    def call(self, function: Callable[[], _T]) -> Promise[_T]:
-        """Run `function` on the engine's thread."""
-        promise: Promise[_T] = Promise()
-        self._post(lambda: promise.settle(function()), promise.fail)
-        return promise
+    def drafter(self, speculate: Speculate, salt: str, config: GenerationConfig) -> Drafter | None:
+        """The drafter that `speculate` asks for, to give to a generation."""
+        if isinstance(speculate, bool | str):
+            return self.batcher.speculator.auto_drafter(salt, config) if speculate else None
+        return UserDrafter(speculate, self.batcher.workspace.vocabulary.size)
 
-    def submit(self, job: Job[Any], prepare: Callable[[], object] | None = None) -> None:
-        """Queue a job. `prepare` runs first, on the engine's thread."""
+    def submit(self, job: Job[Any]) -> None:
+        """Queue a job. Its items and its outcome arrive in its mailbox."""
         unfinished = self.batcher.unfinished
         unfinished[job] = None
         if len(unfinished) > self._capacity and job in list(unfinished)[self._capacity :]:
@@ -52,103 +50,122 @@ class Engine(Worker):
             )
 
         def add() -> None:
-            try:
-                if prepare:
-                    prepare()
-            except BaseException:
+            if job.tape.closed:
                 del unfinished[job]
-                raise
+                raise _sequence_closed()
             self.batcher.add(job)
 
         self._post(add, job.mailbox.fail)
 
-    def apply(self, job: Job[Any], action: Callable[[], object]) -> Promise[None]:
-        """Run one of the job's methods, unless it has ended."""
-        return self.call(lambda: self.batcher.apply(job, action))
+    def cancel(self, job: Job[Any]) -> Promise[None] | None:
+        """Stop a job before the next batch. None if it has ended already."""
+        if job.mailbox.outcome.done():
+            return None
+        return self._apply(job, lambda: job.fail(ClosedError("The request was cancelled.")))
 
-    def cancel(self, job: Job[Any]) -> Promise[None]:
-        """Stop a job before the next batch."""
-        return self.apply(job, lambda: job.fail(ClosedError("The request was cancelled.")))
+    def pull(self, job: Steering) -> None:
+        """Have `job` make its next token."""
+        self._apply(job, job.pull)
 
-    def wake(self) -> None:
-        self._post(lambda: None, _ignore)
+    def replace(self, job: Steering, tokens: list[int]) -> Promise[None]:
+        """Put `tokens` in the place of the last one that `job` delivered."""
+        return self._apply(job, lambda: job.replace(tokens))
 
-    def dispatch(self) -> None:
-        """Let batches go that are being held back."""
-        self._post(self._gate.open, _ignore)
+    def caught_up(self) -> Promise[None]:
+        """Done once every earlier command has run."""
+        return self._call(lambda: None)
 
-    def _post(self, run: Callable[[], object], fail: Callable[[BaseException], object]) -> None:
-        if not self.stopped:
-            self._commands.put((run, fail))
-        if self.stopped:
-            fail(ClosedError("The context is closed."))
+    def erase(self, tape: Tape, ranges: Any, *, shift: bool) -> Promise[None]:
+        """Remove the ranges that a user gave."""
+        return self._edit(tape, lambda: self._erase(tape, ranges, shift))
 
-    def _serve(self) -> None:
-        reason = "The context is closed."
-        try:
-            wait = 0.0
-            while not self._closing:
-                self._take_commands(wait)
-                start = time.perf_counter()
-                wait = 0.0 if self._closing else self._work()
-                self.batcher.setting.stats.busy_seconds += time.perf_counter() - start
-        except BaseException as error:
-            _logger.exception("The engine failed and has stopped.")
-            reason = f"The engine failed and has stopped: {error!r}."
-        finally:
-            self._shut_down(reason)
+    def adapt(self, tape: Tape, target: list[int], *, shift: bool = False) -> Promise[int]:
+        """Erase until `tape` is a prefix of `target`. The result is its length."""
 
-    def _work(self) -> float:
-        """Run a batch if one is due. Returns how long to wait for commands."""
-        batcher = self.batcher
-        ready, now = batcher.ready(), time.monotonic()
-        if not ready:
-            self._gate.idle()
-            wait = math.inf
-        else:
-            try:
-                wait = self._gate.delay(ready, batcher.admission.running, now)
-            except BaseException as error:
-                failure = error
-                batcher.fail(ready, lambda: failure)
-                return 0.0
-        if wait <= 0:
-            batcher.step(ready)
-            return 0.0
-        batcher.decoder.rest()
-        return min(wait, batcher.deadline - now)
+        def adapt() -> int:
+            start, stats = common_length(tape.tokens, target), self.batcher.workspace.stats
+            ranges = [(start, len(tape.tokens))]
+            if shift and tape.slot is not None and self._memory.backend.can_shift(tape.slot):
+                ranges = ranges_to_match(tape.tokens, target, start)
+            self._erase(tape, ranges, shift)
+            tape.meter.input_tokens += len(tape.tokens)
+            tape.meter.cached_tokens += tape.computed
+            stats.prompt_tokens += len(tape.tokens)
+            stats.cached_tokens += tape.computed
+            return len(tape.tokens)
 
-    def _take_commands(self, wait: float) -> None:
-        # Commands that arrive meanwhile wait for the next round, so a flood cannot stop batches.
-        if wait > 0:
-            self._take_command(wait)
-        for _ in range(self._commands.qsize()):
-            self._take_command(0)
+        return self._edit(tape, adapt)
 
-    def _take_command(self, wait: float) -> None:
-        try:
-            run, fail = await_work(self._commands, wait)
-        except Empty:
-            return
-        try:
-            run()
-        except BaseException as error:
-            fail(error)
+    def fork(self, source: Tape, target: Tape) -> Promise[None]:
+        """Make `target` the same as `source`. They share their cells."""
+        return self._edit(source, lambda: self._memory.fork(source, target))
 
-    def _shut_down(self, reason: str) -> None:
-        batcher = self.batcher
-        try:
-            batcher.fail(batcher.jobs, lambda: ClosedError(reason))
-            batcher.cache.clear()
-        finally:
-            batcher.decoder.rest()
-            batcher.setting.memory.backend.close()
-            if batcher.speculator.model:
-                batcher.speculator.model.memory.backend.close()
-            self.stopped = True
-            while not self._commands.empty():
-                self._commands.get()[1](ClosedError("The context is closed."))
+    def restore(self, tape: Tape, saved: Tape) -> Promise[None]:
+        """Give `tape` the contents of one that `export` made."""
+        return self._edit(tape, lambda: self._memory.fork(saved, tape))
+
+    def checkpoint(self, tape: Tape) -> Promise[None]:
+        """Keep a point to rewind to."""
+
+        def checkpoint() -> None:
+            self.batcher.admission.make_resident(tape)
+            self._memory.checkpoint(tape)
+
+        return self._edit(tape, checkpoint)
+
+    def export(self, tape: Tape) -> Promise[Tape]:
+        """A copy of `tape` in host memory."""
+        return self._edit(tape, lambda: self._memory.detached_copy(tape))
+
+    def release(self, tape: Tape) -> Promise[None]:
+        """Fail the jobs of a user's tape, refuse its other commands, and drop its state."""
+
+        def release() -> None:
+            batcher = self.batcher
+            batcher.fail([job for job in batcher.jobs if job.tape is tape], _sequence_closed)
+            self._memory.release(tape)
+            batcher.report()
+
+        tape.closed = True
+        return self._call(release)
+
+    def export_prefix(self, tokens: list[int], key: CacheKey) -> Promise[Tape]:
+        """The cached state of the longest prefix of `tokens`, in host memory."""
+        return self._call(lambda: self.batcher.admission.export(Tape(tokens, key)))
+
+    def import_prefix(self, tape: Tape) -> Promise[None]:
+        """Undo `export_prefix`."""
+        tape.awaited = True
+        return self._call(lambda: self.batcher.cache.publish(tape))
+
+    def clear_cache(self) -> Promise[None]:
+        """Drop what is kept of finished requests."""
+        return self._call(self.batcher.forget)
+
+    def state_size(self) -> Promise[int]:
+        """The bytes of state in the pool."""
+        return self._call(self._memory.backend.state_size)
+
+    def timings(self) -> Promise[tuple[int, float, int, float]]:
+        """llama.cpp's own timings."""
+        return self._call(self._memory.backend.timings)
+
+    def _apply(self, job: Job[Any], action: Callable[[], object]) -> Promise[None]:
+        return self._call(lambda: self.batcher.apply(job, action))
+
+    def _erase(self, tape: Tape, ranges: Any, shift: bool) -> None:
+        self._memory.erase(tape, merged(ranges, len(tape.tokens)), shift=shift)
+
+    def _edit(self, tape: Tape, change: Callable[[], _T]) -> Promise[_T]:
+        def edit() -> _T:
+            if tape.closed:
+                raise _sequence_closed()
+            result = change()
+            self.batcher.report()
+            return result
+
+        return self._call(edit)
 
 
-def _ignore(_: BaseException) -> None:
-    pass
+def _sequence_closed() -> ClosedError:
+    return ClosedError("The sequence is closed.")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from llamaloom import checks
 from llamaloom.errors import InputError
 
 # Prompts fill a step that a stream is waiting on up to this many rows. Fewer would be slower.
@@ -53,6 +54,12 @@ def fifo(demands: Sequence[Demand], budget: int) -> dict[int, int]:
             plan[demand.id] = count
             budget -= count
     return plan
+
+
+def checked_policy(name: str, value: Policy | str) -> Policy:
+    """Read a `batching=` argument."""
+    named = {"fair": fair, "fifo": fifo}
+    return value if callable(value) else named[checks.one_of(name, value, named)]
 
 
 def checked_plan(plan: object, demands: Sequence[Demand], budget: int) -> dict[int, int]:

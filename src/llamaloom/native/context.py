@@ -63,7 +63,6 @@ class NativeContext(BaseContext):
             self.close()
             raise
         self.version: str = self._api.llama_version().decode()
-        self.track_performance = params.track_performance
         self.pool_size = max(self.cells, params.pool_size)
         self.batch_size: int = min(params.batch_size, self._api.llama_n_ubatch(self._pointer))
         self.outputs = min(params.outputs, self.batch_size)
@@ -135,7 +134,6 @@ class NativeContext(BaseContext):
         return int(self._api.llama_state_get_size(self._pointer)) if self._pointer else 0
 
     def timings(self) -> tuple[int, float, int, float]:
-        """The tokens and seconds of batches with several rows, then of those with one."""
         if not self._pointer:
             return self._past_timings
         now, past = self._api.llama_perf_context(self._pointer), self._past_timings

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from llamaloom.errors import InputError
+from llamaloom import checks
 from llamaloom.models.fetching import fetch
 from llamaloom.models.progress import OnProgress
 from llamaloom.models.sources import parse_source
@@ -19,7 +19,5 @@ def resolve(source: str | os.PathLike[str], *, on_progress: OnProgress | None = 
     the hub. A cached model needs no network. An exception from `on_progress` cancels the work,
     and the next call resumes the download.
     """
-    if on_progress is not None and not callable(on_progress):
-        raise InputError(f"on_progress must be a function, not {on_progress!r}.")
-    report = on_progress or (lambda progress: None)
+    report = checks.function("on_progress", on_progress) or (lambda progress: None)
     return fetch(parse_source(source), quantize=quantize, on_progress=report)

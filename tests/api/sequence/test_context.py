@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import llamaloom as ll
-from llamaloom.api import sizing
 from llamaloom.native.context import NativeContext
+from llamaloom.runtime import sizing
 from tests.api.scripts import noise, until
 from tests.support.tiny_models import write_adapter
 
@@ -89,7 +89,7 @@ def test_it_reports_its_size_threads_and_timings(new_context):
 
 
 def test_auto_fits_the_free_memory_and_an_explicit_size_is_refused(new_context, monkeypatch):
-    for module in ("api.sizing", "host.reservations"):
+    for module in ("runtime.sizing", "host.reservations"):
         monkeypatch.setattr(f"llamaloom.{module}.available_ram", lambda: 6_000_000)
     assert 256 <= new_context().context_size < 4096
     with pytest.raises(ll.InsufficientMemoryError, match="8,192 tokens needs about"):

@@ -12,16 +12,15 @@ from typing_extensions import Self, Unpack
 from llamaloom import checks
 from llamaloom.api.conversation import saving
 from llamaloom.api.conversation.tools import Approve
-from llamaloom.api.conversation.turn import Rules, Turn, TurnEvent
+from llamaloom.api.conversation.turn import ConversationConfig, Turn, TurnEvent
 from llamaloom.api.drivers.exclusive import Exclusive
-from llamaloom.api.drivers.flow import StreamFlow, awaitable, blocking
-from llamaloom.api.drivers.streams import streaming, streaming_async
-from llamaloom.api.options import ChatOptions, check_keywords, flag
+from llamaloom.api.drivers.flow import Blocking, StreamFlow, run, run_async
+from llamaloom.api.drivers.streams import AsyncStream, Stream
+from llamaloom.api.options import ChatOptions, check_keywords
 from llamaloom.api.requests import Requests
 from llamaloom.api.results import Result
-from llamaloom.api.sequence.flows import checked_path
 from llamaloom.chat.history import Message, as_dicts
-from llamaloom.chat.overflow import Strategy, drop_oldest
+from llamaloom.chat.overflow import Strategy
 from llamaloom.chat.tools import as_tools
 from llamaloom.errors import InputError, StateError
 
@@ -46,13 +45,7 @@ class _Conversation:
         self, requests: Callable[[], Requests], messages: Input, options: Mapping[str, Any]
     ) -> None:
         given = check_keywords(options, ConversationOptions)
-        trim = given.get("trim", True)
-        self._rules = Rules(
-            checks.integer("max_rounds", given.get("max_rounds", 8), 1),
-            flag(given, "run_tools", True),
-            checks.function("approve", given.get("approve")),
-            drop_oldest if trim is True else checks.function("trim", trim or None),
-        )
+        self._rules = checks.parse(ConversationConfig(), given)
         system = given.pop("system", None)
         if not isinstance(system, str | None):
             raise InputError(f"system must be text, not {type(system).__name__}.")
@@ -77,54 +70,29 @@ class _Conversation:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self.messages)} messages>"
 
-    def _send(
-        self, message: Input = (), **options: Unpack[ChatOptions]
-    ) -> StreamFlow[TurnEvent, Result]:
-        """Add a user's text, or messages, and answer, running tools on the way.
+    def _send(self, message: Input, options: Any, streams: bool) -> StreamFlow[TurnEvent, Result]:
+        return self._turn(lambda history: history + as_dicts(message), options, streams=streams)
 
-        With no message it answers the history as it stands. It takes the keywords of `chat`.
-        """
-        return self._turn(lambda history: history + as_dicts(message), options, streams=False)
-
-    def _stream(
-        self, message: Input = (), **options: Unpack[ChatOptions]
-    ) -> StreamFlow[TurnEvent, Result]:
-        """`send`, as a stream of events. Closing it early keeps the answer so far."""
-        return self._turn(lambda history: history + as_dicts(message), options, streams=True)
-
-    def _regenerate(self, **options: Unpack[ChatOptions]) -> StreamFlow[TurnEvent, Result]:
-        """Answer the last user message anew, in place of all that follows it."""
-        return self._turn(_up_to_question, options, streams=False)
-
-    def _stream_regenerate(self, **options: Unpack[ChatOptions]) -> StreamFlow[TurnEvent, Result]:
-        """`regenerate`, as a stream of events."""
-        return self._turn(_up_to_question, options, streams=True)
-
-    def _save(self, path: str | os.PathLike[str], *, state: bool = False) -> StreamFlow[Any, None]:
-        """Write the history and, with `state=True`, what the model has computed of it."""
-        requests = self._requests() if flag({"state": state}, "state") else None
+    def _save(self, path: object, state: bool) -> StreamFlow[Any, None]:
+        requests = self._requests() if checks.flag("state", state) else None
         with self._busy.held():
             messages, dropped = as_dicts(self.messages), as_dicts(self.dropped)
-            yield from saving.save(checked_path(path), messages, dropped, self._defaults, requests)
+            yield from saving.save(checks.path(path), messages, dropped, self._defaults, requests)
 
-    def _load(self, path: str | os.PathLike[str], *, state: bool = True) -> StreamFlow[Any, None]:
-        """Replace the history with a saved one. `state=False` ignores any state in the file."""
-        requests = self._requests() if flag({"state": state}, "state") else None
+    def _load(self, path: object, state: bool) -> StreamFlow[Any, None]:
+        requests = self._requests() if checks.flag("state", state) else None
         with self._busy.held():
-            self.messages, self.dropped = yield from saving.load(
-                checked_path(path), self._defaults, requests
-            )
+            loading = saving.load(checks.path(path), self._defaults, requests)
+            self.messages, self.dropped = yield from loading
 
     def _turn(
-        self,
-        start: Callable[[list[Message]], list[Message]],
-        options: Mapping[str, Any],
-        *,
-        streams: bool,
+        self, start: Callable[[list[Message]], list[Message]], options: Any, streams: bool
     ) -> StreamFlow[TurnEvent, Result]:
         merged = check_keywords({**self._defaults, **options}, ChatOptions)
         with self._busy.held():
-            turn = Turn(self._requests(), self._rules, start(as_dicts(self.messages)), merged)
+            requests, messages = self._requests(), start(as_dicts(self.messages))
+            config = yield Blocking(lambda: requests.read(merged))
+            turn = Turn(requests, self._rules, messages, config)
             try:
                 return (yield from turn.run(streaming=streams))
             finally:
@@ -139,23 +107,64 @@ class Conversation(_Conversation):
     It holds no native memory: the `LLM`'s prefix cache spares each turn the earlier ones.
     """
 
-    send = blocking(_Conversation._send)
-    stream = streaming(_Conversation._stream)
-    regenerate = blocking(_Conversation._regenerate)
-    stream_regenerate = streaming(_Conversation._stream_regenerate)
-    save = blocking(_Conversation._save)
-    load = blocking(_Conversation._load)
+    def send(self, message: Input = (), **options: Unpack[ChatOptions]) -> Result:
+        """Add a user's text, or messages, and answer, running tools on the way.
+
+        With no message it answers the history as it stands. It takes the keywords of `chat`.
+        """
+        return run(self._send(message, options, streams=False))
+
+    def stream(
+        self, message: Input = (), **options: Unpack[ChatOptions]
+    ) -> Stream[TurnEvent, Result]:
+        """`send`, as a stream of events. Closing it early keeps the answer so far."""
+        return Stream(self._send(message, options, streams=True))
+
+    def regenerate(self, **options: Unpack[ChatOptions]) -> Result:
+        """Answer the last user message anew, in place of all that follows it."""
+        return run(self._turn(_up_to_question, options, streams=False))
+
+    def stream_regenerate(self, **options: Unpack[ChatOptions]) -> Stream[TurnEvent, Result]:
+        """`regenerate`, as a stream of events."""
+        return Stream(self._turn(_up_to_question, options, streams=True))
+
+    def save(self, path: str | os.PathLike[str], *, state: bool = False) -> None:
+        """Write the history and, with `state=True`, what the model has computed of it."""
+        run(self._save(path, state))
+
+    def load(self, path: str | os.PathLike[str], *, state: bool = True) -> None:
+        """Replace the history with a saved one. `state=False` ignores any state in the file."""
+        run(self._load(path, state))
 
 
 class AsyncConversation(_Conversation):
     """A `Conversation` for asyncio. `AsyncLLM.conversation` makes one."""
 
-    send = awaitable(_Conversation._send)
-    stream = streaming_async(_Conversation._stream)
-    regenerate = awaitable(_Conversation._regenerate)
-    stream_regenerate = streaming_async(_Conversation._stream_regenerate)
-    save = awaitable(_Conversation._save)
-    load = awaitable(_Conversation._load)
+    async def send(self, message: Input = (), **options: Unpack[ChatOptions]) -> Result:
+        """Add a user's text, or messages, and answer, running tools on the way."""
+        return await run_async(self._send(message, options, streams=False))
+
+    def stream(
+        self, message: Input = (), **options: Unpack[ChatOptions]
+    ) -> AsyncStream[TurnEvent, Result]:
+        """`send`, as a stream of events. Closing it early keeps the answer so far."""
+        return AsyncStream(self._send(message, options, streams=True))
+
+    async def regenerate(self, **options: Unpack[ChatOptions]) -> Result:
+        """Answer the last user message anew, in place of all that follows it."""
+        return await run_async(self._turn(_up_to_question, options, streams=False))
+
+    def stream_regenerate(self, **options: Unpack[ChatOptions]) -> AsyncStream[TurnEvent, Result]:
+        """`regenerate`, as a stream of events."""
+        return AsyncStream(self._turn(_up_to_question, options, streams=True))
+
+    async def save(self, path: str | os.PathLike[str], *, state: bool = False) -> None:
+        """Write the history and, with `state=True`, what the model has computed of it."""
+        await run_async(self._save(path, state))
+
+    async def load(self, path: str | os.PathLike[str], *, state: bool = True) -> None:
+        """Replace the history with a saved one. `state=False` ignores any state in the file."""
+        await run_async(self._load(path, state))
 
 
 def _up_to_question(history: list[Message]) -> list[Message]:

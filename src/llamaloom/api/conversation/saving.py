@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+from llamaloom import checks
 from llamaloom.api.conversation import file as conversation_file
 from llamaloom.api.conversation.turn import prompt_tokens
 from llamaloom.api.drivers.flow import Blocking, StreamFlow
-from llamaloom.api.prefixes import export_prefix, import_prefix
+from llamaloom.api.parsing import ChatConfig, RequestConfig, read_job
 from llamaloom.api.requests import Requests
 from llamaloom.chat.history import Message
+from llamaloom.engine.jobs.generation import GenerationConfig
+from llamaloom.engine.kv import statefile
+from llamaloom.engine.kv.tape import Tape
 from llamaloom.engine.kv.trie import common_length
 from llamaloom.errors import StateError
 from llamaloom.host.files import written_atomically
@@ -29,7 +34,8 @@ def save(
     document = yield Blocking(lambda: conversation_file.document(messages, dropped))
     tokens: list[int] = []
     if requests and messages:
-        tokens = yield from _computed(requests, messages, options)
+        config: RequestConfig = yield Blocking(lambda: _config(requests, options))
+        tokens = yield from _computed(requests, messages, config)
     try:
         with ExitStack() as stack:
             temporary = yield Blocking(lambda: stack.enter_context(written_atomically(path)))
@@ -37,7 +43,9 @@ def save(
             yield Blocking(lambda: file.write(document))
             if requests and tokens:
                 file.write(conversation_file.STATE_FOLLOWS)
-                yield from export_prefix(requests.runtime, tokens, options, file)
+                runtime, key = requests.runtime, config.job.key
+                tape = yield runtime.engine.export_prefix(tokens, key)
+                yield Blocking(lambda: statefile.dump(file, tape, runtime.identity(key)))
             yield Blocking(stack.close)
     except OSError as error:
         raise StateError(f"{path} cannot be written: {error.strerror}.") from error
@@ -51,37 +59,48 @@ def load(
         with (yield Blocking(lambda: path.open("rb"), discard=lambda file: file.close())) as file:
             messages, dropped, more = yield Blocking(lambda: conversation_file.read(file, path))
             if requests and more:
-                try:
-                    yield from import_prefix(requests.runtime, options, file, str(path))
-                except StateError as error:
-                    raise StateError(f"{error} state=False loads the messages alone.") from error
+                tape = yield Blocking(lambda: _import(requests, options, file, path))
+                yield requests.runtime.engine.import_prefix(tape)
     except OSError as error:
         raise StateError(f"{path} cannot be read: {error.strerror}.") from error
     return messages, dropped
 
 
+def _config(requests: Requests, options: Mapping[str, Any]) -> RequestConfig:
+    """For a request that only computes its prompt. It may load an adapter."""
+    return RequestConfig(
+        job=replace(read_job(options, requests.defaults.job, requests.runtime), timeout=None),
+        generation=GenerationConfig(max_tokens=0),
+        chat=checks.parse(ChatConfig(), options),
+    )
+
+
+def _import(requests: Requests, options: Mapping[str, Any], file: BinaryIO, path: Path) -> Tape:
+    key = _config(requests, options).job.key
+    try:
+        return replace(statefile.parse(file, str(path), requests.runtime.identity(key)), key=key)
+    except StateError as error:
+        remedy = f"{error.remedy} state=False loads the messages alone.".lstrip()
+        raise StateError(error.cause, remedy=remedy) from error
+
+
 def _computed(
-    requests: Requests, messages: list[Message], options: Mapping[str, Any]
+    requests: Requests, messages: list[Message], config: RequestConfig
 ) -> StreamFlow[Any, list[int]]:
     """The tokens that the next prompt will start with, after bringing them into the cache."""
-    tokens: list[int] = yield Blocking(lambda: _next_prefix(requests, messages, options))
-    tokens = tokens[: requests.runtime.context_size - 1]
-    terms = {name: options[name] for name in ("lora", "cache_salt", "priority") if name in options}
-    if tokens:
-        keywords = {**terms, "max_tokens": 0}
-        yield from requests.run(lambda: requests.complete(tokens, keywords), streaming=False)
+    tokens: list[int] = yield Blocking(lambda: _next_prefix(requests, messages, config.chat))
+    if tokens := tokens[: requests.runtime.context_size - 1]:
+        yield from requests.run(requests.prepare_completion(tokens, config), streaming=False)
     return tokens
 
 
-def _next_prefix(
-    requests: Requests, messages: list[Message], options: Mapping[str, Any]
-) -> list[int]:
+def _next_prefix(requests: Requests, messages: list[Message], chat: ChatConfig) -> list[int]:
     last = messages[-1]
     if last["role"] in ("user", "tool"):
-        return prompt_tokens(requests, messages, options)
+        return prompt_tokens(requests, messages, chat)
     role = "tool" if last.get("tool_calls") else "user"
     one, other = (
-        prompt_tokens(requests, [*messages, {"role": role, "content": text}], options)
+        prompt_tokens(requests, [*messages, {"role": role, "content": text}], chat)
         for text in ("a", "0")
     )
     return one[: common_length(one, other)]

@@ -3,55 +3,62 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from llamaloom import checks
 from llamaloom.api.conversation.tools import Approve, ToolRound, call_user
 from llamaloom.api.drivers.flow import STARTED, Blocking, Emit, Flow, StreamFlow
-from llamaloom.api.requests import Prepared, Requests
+from llamaloom.api.parsing import ChatConfig, RequestConfig
+from llamaloom.api.requests import PreparedRequest, Requests
 from llamaloom.api.results import Result
 from llamaloom.chat.history import Message
-from llamaloom.chat.overflow import Strategy, is_instruction
+from llamaloom.chat.overflow import Strategy, drop_oldest, is_instruction
 from llamaloom.chat.tools import as_tools
+from llamaloom.checks import option
 from llamaloom.errors import ContextOverflowError, InputError
 from llamaloom.events import Event, ShiftEvent, ToolCall, ToolResultEvent
 
 TurnEvent = Event | ToolResultEvent
 
-_PROMPT_KEYWORDS = ("system", "tools", "template_options", "continue_final")
+
+def _strategy(name: str, value: Any) -> Any:
+    return drop_oldest if value is True else checks.function(name, value or None)
 
 
 @dataclass(frozen=True)
-class Rules:
+class ConversationConfig:
     """How a conversation runs its turns."""
 
-    max_rounds: int
-    run_tools: bool
-    approve: Approve | None
-    trim: Strategy | None
+    max_rounds: int = option(8, checks.integer, 1)
+    run_tools: bool = option(True, checks.flag)
+    approve: Approve | None = option(None, checks.function)
+    trim: Strategy | None = option(drop_oldest, _strategy)
 
 
 class Turn:
     """Works on its own `messages`. Once `kept` is set, they belong in the conversation."""
 
     def __init__(
-        self, requests: Requests, rules: Rules, messages: list[Message], options: Mapping[str, Any]
+        self,
+        requests: Requests,
+        rules: ConversationConfig,
+        messages: list[Message],
+        config: RequestConfig,
     ) -> None:
         self.messages = messages
         self.dropped: list[Message] = []
         self.kept = False
         self._requests = requests
         self._rules = rules
-        self._options = dict(options)
+        self._config = config
         self._dropped_tokens = 0
 
     def run(self, *, streaming: bool) -> StreamFlow[TurnEvent, Result]:
         """Reply, and go on replying for as long as there are calls to run."""
-        rules, options = self._rules, self._options
-        tools = as_tools(options.get("tools"))
-        options["tools"] = list(tools.values())
+        rules, tools = self._rules, as_tools(self._config.chat.tools)
+        self._set(tools=list(tools.values()))
         rounds = 0
         while True:
             result = yield from self._reply(streaming)
@@ -67,14 +74,17 @@ class Turn:
             if streaming:
                 yield from map(Emit, tool_round.results)
             rounds += 1
-            options["tool_choice"] = "auto" if rounds < rules.max_rounds else "none"
+            self._set(tool_choice="auto" if rounds < rules.max_rounds else "none")
+
+    def _set(self, **changes: Any) -> None:
+        self._config = replace(self._config, chat=replace(self._config.chat, **changes))
 
     def _reply(self, streaming: bool) -> StreamFlow[TurnEvent, Result]:
         prepared, shift = yield from self._fitted()
         if shift and streaming:
             yield STARTED
             yield Emit(shift)
-        flow: StreamFlow[Any, Result] = self._requests.run(lambda: prepared, streaming=streaming)
+        flow: StreamFlow[Any, Result] = self._requests.run(prepared, streaming=streaming)
         try:
             result = yield from flow
         except Exception:
@@ -87,19 +97,16 @@ class Turn:
         self._record(result.text, result.reasoning, result.tool_calls)
         return result
 
-    def _fitted(self) -> Flow[tuple[Prepared, ShiftEvent | None]]:
+    def _fitted(self) -> Flow[tuple[PreparedRequest, ShiftEvent | None]]:
         """Prepare the reply, first making room for it if need be."""
-        requests, options, trim = self._requests, self._options, self._rules.trim
-
-        def prepare() -> Prepared:
-            return requests.chat(self.messages, options)
+        requests, config, trim = self._requests, self._config, self._rules.trim
 
         def count(messages: list[Message]) -> int:
-            return len(prompt_tokens(requests, messages, options))
+            return len(prompt_tokens(requests, messages, config.chat))
 
         try:
-            prepared = yield Blocking(prepare)
-            if trim is None or prepared.job.input_length <= self._limit(0):
+            prepared = yield Blocking(partial(requests.prepare_chat, self.messages, config))
+            if trim is None or len(prepared.tokens) <= self._limit(0):
                 return prepared, None
         except ContextOverflowError:
             if trim is None:
@@ -111,10 +118,10 @@ class Turn:
             kept = yield from call_user(trim, kept, count, limit)
         if not isinstance(kept, list):
             raise InputError(f"trim must return a list of messages, not {type(kept).__name__}.")
-        prepared = yield Blocking(partial(requests.chat, kept, options))
+        prepared = yield Blocking(partial(requests.prepare_chat, kept, config))
         staying = set(map(id, kept))
         dropped = [message for message in self.messages if id(message) not in staying]
-        tokens = before - prepared.job.input_length
+        tokens = before - len(prepared.tokens)
         self.messages = kept
         self.dropped += dropped
         self._dropped_tokens += tokens
@@ -124,19 +131,21 @@ class Turn:
         """The longest prompt that leaves the reply its share of the room that turns have."""
         size = self._requests.runtime.context_size
         room = size - fixed_tokens
-        return size - max(1, min(int(self._options.get("max_tokens", room // 4)), room // 2))
+        wanted = self._config.generation.max_tokens
+        return size - max(1, min(room // 4 if wanted is None else wanted, room // 2))
 
     def _fixed_tokens(self) -> int:
         """What the system messages and the tools take."""
         fixed = [*filter(is_instruction, self.messages), {"role": "user", "content": ""}]
-        options = {**self._options, "continue_final": False}
-        return len(prompt_tokens(self._requests, fixed, options))
+        chat = replace(self._config.chat, continue_final=False)
+        return len(prompt_tokens(self._requests, fixed, chat))
 
     def _record(self, text: str, reasoning: str, calls: tuple[ToolCall, ...]) -> None:
         message: Message = {"role": "assistant", "content": text}
         if reasoning:
             message["reasoning_content"] = reasoning
-        if self._options.pop("continue_final", False):
+        if self._config.chat.continue_final:
+            self._set(continue_final=False)
             message = self._requests.chat_format.continued(self.messages.pop(), message)
         if calls:
             message["content"] = message["content"] or None
@@ -145,12 +154,15 @@ class Turn:
         self.kept = True
 
 
-def prompt_tokens(
-    requests: Requests, messages: list[Message], options: Mapping[str, Any]
-) -> list[int]:
-    """The prompt that `chat` would make of `messages` and `options`."""
-    keywords = {name: options[name] for name in _PROMPT_KEYWORDS if name in options}
-    return requests.chat_format.tokenize(messages, **keywords)
+def prompt_tokens(requests: Requests, messages: list[Message], chat: ChatConfig) -> list[int]:
+    """The prompt that `chat` would make of `messages`."""
+    return requests.chat_format.tokenize(
+        messages,
+        system=chat.system,
+        tools=chat.tools,
+        template_options=chat.template_options,
+        continue_final=chat.continue_final,
+    )
 
 
 def _as_history(call: ToolCall) -> Message:

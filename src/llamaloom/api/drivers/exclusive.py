@@ -20,7 +20,7 @@ class Exclusive:
     """
 
     def __init__(self, cause: str, remedy: str) -> None:
-        self._refusal = f"{cause} {remedy}"
+        self._cause, self._remedy = cause, remedy
         self._claims: dict[weakref.ref[_Claim], None] = {}
 
     @contextmanager
@@ -30,7 +30,7 @@ class Exclusive:
         try:
             self._claims[weakref.ref(mine)] = None
             if next(filter(None, (claim() for claim in list(self._claims)))) is not mine:
-                raise StateError(self._refusal)
+                raise StateError(self._cause, remedy=self._remedy)
             yield
         finally:
             self._claims.pop(weakref.ref(mine), None)

@@ -10,11 +10,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import inspect
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Generator
 from dataclasses import dataclass
-from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from llamaloom.engine.worker import check_may_block
 from llamaloom.host.interrupts import held_interrupts
@@ -22,8 +21,6 @@ from llamaloom.host.promise import Promise
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
-_P = ParamSpec("_P")
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -112,31 +109,10 @@ async def run_async(flow: StreamFlow[Any, _R]) -> _R:
     return result
 
 
-def blocking(method: Callable[_P, StreamFlow[Any, _R]]) -> Callable[_P, _R]:
-    """Make a public method of a flow."""
-
-    def front(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        return run(method(*args, **kwargs))
-
-    return described(front, method)
-
-
-def awaitable(method: Callable[_P, StreamFlow[Any, _R]]) -> Callable[_P, Coroutine[Any, Any, _R]]:
-    """Make a public async method of a flow."""
-
-    async def front(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        return await run_async(method(*args, **kwargs))
-
-    return described(front, method)
-
-
-def described(front: _F, method: Callable[..., Any]) -> _F:
-    """Give `front` the name, docstring and parameters of the flow behind it."""
-    functools.update_wrapper(front, method, assigned=("__module__", "__doc__"))
-    front.__name__ = front.__qualname__ = method.__name__.lstrip("_")
-    signature = inspect.signature(method).replace(return_annotation=inspect.Signature.empty)
-    vars(front)["__signature__"] = signature
-    return front
+def wait_for(promise: Promise[_R]) -> Flow[_R]:
+    """A flow of one step."""
+    result: _R = yield promise
+    return result
 
 
 def _resume(flow: StreamFlow[Any, Any], value: Any, failed: bool, guard: Any) -> Any:

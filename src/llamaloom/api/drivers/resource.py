@@ -7,7 +7,8 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Generator
-from typing import Any, Generic, NoReturn, TypeVar
+from functools import partial
+from typing import Any, Generic, NoReturn, TypeVar, cast
 
 from typing_extensions import Self
 
@@ -15,30 +16,49 @@ from llamaloom import checks
 from llamaloom.api.drivers.flow import Blocking, Flow, run_async
 from llamaloom.errors import ClosedError, StateError
 from llamaloom.host.interrupts import held_interrupts
-from llamaloom.models.progress import OnProgress, Progress
+from llamaloom.models.progress import Progress
 from llamaloom.native.handle import check_process, refuse_pickling
+from llamaloom.runtime.config import OnClose
+from llamaloom.runtime.weights import Weights
 
 _logger = logging.getLogger("llamaloom")
-OnClose = Callable[[], object]
+_R = TypeVar("_R", bound="Resource")
 
 
-class Resource:
+class Front(Generic[_R]):
+    """A resource or its async view. What the two share is written against `_inner`."""
+
+    @property
+    def _inner(self) -> _R:
+        return cast(_R, self)
+
+    @property
+    def _open(self) -> _R:
+        self._inner._check_open()
+        return self._inner
+
+
+class Resource(Front[Any]):
     """Closes its children before itself, and keeps its parent alive.
 
     `release` frees what it holds. The garbage collector may call it on any thread, so it must not
-    wait, take a lock or refer to the resource. `_settle` does the waiting, after `close` only.
+    wait, take a lock or refer to the resource. `wait` does the waiting, after `close` only.
     """
 
     def __init__(
         self,
         what: str,
         release: Callable[[], object],
+        on_close: OnClose | None,
         *,
+        wait: Callable[[], object] = lambda: None,
         parent: Resource | None = None,
-        on_close: OnClose | None = None,
+        owns_parent: bool = False,
     ) -> None:
         self._what = what
+        self._wait = wait
         self._parent = parent
+        self._owns_parent = owns_parent
         self._pid = os.getpid()
         self._closed = False
         self._children: weakref.WeakValueDictionary[int, Resource] = weakref.WeakValueDictionary()
@@ -75,7 +95,9 @@ class Resource:
         with held_interrupts():
             if first := self._finalizer.detach():
                 self._release()
-        self._settle()
+        self._wait()
+        if self._owns_parent and self._parent and not self._parent.closed:
+            self._parent.close()
         if first:
             _notify(self._callbacks)
 
@@ -87,9 +109,6 @@ class Resource:
 
     def __reduce__(self) -> NoReturn:
         refuse_pickling(self._what)
-
-    def _settle(self) -> None:
-        """Wait until what `release` set off is done."""
 
     def _check_open(self) -> None:
         check_process(self._pid, self._what)
@@ -104,20 +123,21 @@ class Resource:
             raise ClosedError(f"The {self._what} is closed.")
 
 
-_R = TypeVar("_R", bound=Resource)
+class WeightsOwner(Resource):
+    """`Model`, for the code below it."""
+
+    _weights: Weights
 
 
-class AsyncResource(Generic[_R]):
+class AsyncResource(Front[_R]):
     """An async view of a resource, which opens and closes it off the event loop.
 
-    `make(on_progress)` creates the resource. Cancelling the task cancels a load at its next report.
+    `make(**options)` creates the resource. Cancelling the task cancels a load at its next report.
     """
 
-    def __init__(
-        self, make: Callable[[OnProgress], _R], on_progress: OnProgress | None = None
-    ) -> None:
-        self._make = make
-        self._on_progress = checks.function("on_progress", on_progress)
+    def __init__(self, make: Callable[..., _R], options: dict[str, Any]) -> None:
+        self._on_progress = checks.function("on_progress", options.pop("on_progress", None))
+        self._make = partial(make, **options)
         self._opened: _R | None = None
 
     @classmethod
@@ -173,7 +193,7 @@ class AsyncResource(Generic[_R]):
 
         make, on_progress = self._make, self._on_progress
         try:
-            self._opened = yield Blocking(lambda: make(report), discard=Resource.close)
+            self._opened = yield Blocking(partial(make, on_progress=report), discard=Resource.close)
             opened = True
         finally:
             over.set()

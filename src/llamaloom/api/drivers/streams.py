@@ -5,9 +5,9 @@ from __future__ import annotations
 import inspect
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Generic, TypeVar
 
 from typing_extensions import Self
 
@@ -19,14 +19,12 @@ from llamaloom.api.drivers.flow import (
     StreamFlow,
     advance,
     advance_async,
-    described,
 )
 from llamaloom.errors import StateError
 from llamaloom.native.handle import check_process
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
-_P = ParamSpec("_P")
 
 
 class _Base(Generic[_T, _R]):
@@ -148,21 +146,3 @@ class AsyncStream(_Base[_T, _R]):
         self._entered = True
         with self._turn():
             return self._note(await advance_async(self._flow))
-
-
-def streaming(method: Callable[_P, StreamFlow[_T, _R]]) -> Callable[_P, Stream[_T, _R]]:
-    """Make a public method of a flow that yields `STARTED` before its first item."""
-
-    def front(*args: Any, **kwargs: Any) -> Stream[_T, _R]:
-        return Stream(method(*args, **kwargs))
-
-    return described(front, method)
-
-
-def streaming_async(method: Callable[_P, StreamFlow[_T, _R]]) -> Callable[_P, AsyncStream[_T, _R]]:
-    """`streaming`, for an async class."""
-
-    def front(*args: Any, **kwargs: Any) -> AsyncStream[_T, _R]:
-        return AsyncStream(method(*args, **kwargs))
-
-    return described(front, method)

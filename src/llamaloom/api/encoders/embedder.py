@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, Literal, get_args
 
 import numpy as np
 from typing_extensions import Unpack
 
 from llamaloom import checks
-from llamaloom.api.drivers.flow import Blocking, Flow, awaitable, blocking
-from llamaloom.api.encoders.encoder import AsyncEncoder, Encoder, EncoderOptions, listed
+from llamaloom.api.drivers.flow import Blocking, Flow, run, run_async
+from llamaloom.api.drivers.resource import AsyncResource
+from llamaloom.api.encoders.encoder import Encoder, EncoderFront, EncoderOptions, listed
 from llamaloom.api.model import AsyncModel, Model, Source
 from llamaloom.api.options import check_keywords
-from llamaloom.errors import InputError, ModelError
+from llamaloom.errors import ModelError
 from llamaloom.models.inspection import GGUFInfo
 from llamaloom.native.base_context import Floats
 from llamaloom.native.encoder import Piece
@@ -34,22 +36,26 @@ class EmbedderOptions(EncoderOptions, total=False):
     document_prefix: str | None
 
 
-class _Methods:
-    """The flows behind both fronts."""
+class _Shared(EncoderFront["Embedder"]):
+    """What `Embedder` and `AsyncEmbedder` have in common."""
 
     @property
-    def _embedder(self) -> Embedder:
-        raise NotImplementedError
+    def dimensions(self) -> int:
+        """The numbers in a vector that is not cut."""
+        return self._inner._engine.width
 
-    def _tokenize(
-        self, texts: Texts, *, role: Role = "document", truncate: bool = False
-    ) -> Flow[list[list[int]]]:
-        """The tokens that the model reads for each text, with its prefix and its end tokens.
+    @property
+    def pooling(self) -> Pooling | None:
+        """How tokens become one vector. None for a model that only embeds tokens."""
+        return self._inner._pooling
 
-        Embedding these gives the same vectors as embedding the texts.
-        """
-        embedder = self._embedder
-        embedder._check_open()
+    def _width(self, dimensions: int | None) -> int:
+        if dimensions is None:
+            return self.dimensions
+        return checks.integer("dimensions", dimensions, 1, self.dimensions)
+
+    def _tokenize(self, texts: Texts, role: Role, truncate: bool) -> Flow[list[list[int]]]:
+        embedder = self._open
         prefix = embedder._prefixes[checks.one_of("role", role, get_args(Role))]
 
         def frame() -> list[list[int]]:
@@ -68,49 +74,29 @@ class _Methods:
         return tokens
 
     def _embed(
-        self,
-        texts: str | Texts,
-        *,
-        role: Role = "document",
-        normalize: bool = True,
-        dimensions: int | None = None,
-        truncate: bool = False,
+        self, texts: str | Texts, role: Role, normalize: bool, size: int | None, truncate: bool
     ) -> Flow[Floats]:
-        """A float32 array with a row for each text, in order. A lone string gives one vector.
-
-        An item may also be a list of token ids, which is read as it is. `role` picks the prefix.
-        `dimensions` keeps that many leading numbers, before `normalize` scales to unit length.
-        A text past `max_length` raises `ContextOverflowError`, unless `truncate` cuts it.
-        """
-        embedder = self._embedder
-        if embedder.pooling is None:
-            raise ModelError(f"The model does not pool its tokens. {_CHOOSE} Or use embed_tokens.")
-        width = embedder._width(dimensions)
-        items = [texts] if isinstance(texts, str) else texts
-        tokens = yield from self._tokenize(items, role=role, truncate=truncate)
-        vectors = yield from embedder._compute(list(map(Piece, tokens)), embedder.pooling)
-        matrix = np.array(vectors, np.float32).reshape(len(vectors), embedder.dimensions)
+        if self.pooling is None:
+            raise ModelError(
+                "The model does not pool its tokens.", remedy=f"{_CHOOSE} Or use embed_tokens."
+            )
+        width, items = self._width(size), [texts] if isinstance(texts, str) else texts
+        tokens = yield from self._tokenize(items, role, truncate)
+        vectors = yield from self._inner._compute(list(map(Piece, tokens)), self.pooling)
+        matrix = np.array(vectors, np.float32).reshape(len(vectors), self.dimensions)
         matrix = _finished(matrix, width, normalize)
         return matrix[0] if isinstance(texts, str) else matrix
 
     def _embed_tokens(
-        self,
-        texts: Texts,
-        *,
-        role: Role = "document",
-        normalize: bool = False,
-        dimensions: int | None = None,
-        truncate: bool = False,
+        self, texts: Texts, role: Role, normalize: bool, size: int | None, truncate: bool
     ) -> Flow[list[Floats]]:
-        """For each text, an array with a row for each of the tokens that `tokenize` gives."""
-        embedder = self._embedder
-        width = embedder._width(dimensions)
-        tokens = yield from self._tokenize(texts, role=role, truncate=truncate)
-        outputs = yield from embedder._compute(list(map(Piece, tokens)), None)
+        width = self._width(size)
+        tokens = yield from self._tokenize(texts, role, truncate)
+        outputs = yield from self._inner._compute(list(map(Piece, tokens)), None)
         return [_finished(rows, width, normalize) for rows in outputs]
 
 
-class Embedder(_Methods, Encoder):
+class Embedder(_Shared, Encoder):
     """Embeds texts with an encoder or a decoder. Threads may share it, and then share batches.
 
     `pooling` and the prefixes default to the model's own. `max_length` defaults to all that the
@@ -124,29 +110,50 @@ class Embedder(_Methods, Encoder):
         self._pooling: Pooling | None = None
         if "pooling" in given:
             self._pooling = checks.one_of("pooling", given["pooling"], get_args(Pooling))
-        self._prefixes = {r: given[f"{r}_prefix"] for r in get_args(Role) if f"{r}_prefix" in given}
-        for role, prefix in self._prefixes.items():
-            if not isinstance(prefix, str):
-                raise InputError(f"{role}_prefix must be text, not {prefix!r:.80}.")
-        super().__init__(source, given)
+        self._prefixes = {
+            role: checks.text(name, given[name])
+            for role in get_args(Role)
+            if (name := f"{role}_prefix") in given
+        }
+        super().__init__("embedder", source, given)
 
-    embed = blocking(_Methods._embed)
-    embed_tokens = blocking(_Methods._embed_tokens)
-    tokenize = blocking(_Methods._tokenize)
+    def embed(
+        self,
+        texts: str | Texts,
+        *,
+        role: Role = "document",
+        normalize: bool = True,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> Floats:
+        """A float32 array with a row for each text, in order. A lone string gives one vector.
 
-    @property
-    def dimensions(self) -> int:
-        """The numbers in a vector that is not cut."""
-        return self._engine.width
+        An item may also be a list of token ids, which is read as it is. `role` picks the prefix.
+        `dimensions` keeps that many leading numbers, before `normalize` scales to unit length.
+        A text past `max_length` raises `ContextOverflowError`, unless `truncate` cuts it.
+        """
+        return run(self._embed(texts, role, normalize, dimensions, truncate))
 
-    @property
-    def pooling(self) -> Pooling | None:
-        """How tokens become one vector. None for a model that only embeds tokens."""
-        return self._pooling
+    def embed_tokens(
+        self,
+        texts: Texts,
+        *,
+        role: Role = "document",
+        normalize: bool = False,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> list[Floats]:
+        """For each text, an array with a row for each of the tokens that `tokenize` gives."""
+        return run(self._embed_tokens(texts, role, normalize, dimensions, truncate))
 
-    @property
-    def _embedder(self) -> Embedder:
-        return self
+    def tokenize(
+        self, texts: Texts, *, role: Role = "document", truncate: bool = False
+    ) -> list[list[int]]:
+        """The tokens that the model reads for each text, with its prefix and its end tokens.
+
+        Embedding these gives the same vectors as embedding the texts.
+        """
+        return run(self._tokenize(texts, role, truncate))
 
     def _prepare(self, info: GGUFInfo) -> None:
         for role in get_args(Role):
@@ -157,43 +164,48 @@ class Embedder(_Methods, Encoder):
             raise ModelError("The model is a reranker, not an embedder. Open it with Reranker.")
         if info.get("pooling_type") not in _POOLINGS:
             raise ModelError(
-                f"The model names no pooling, so it may not be an embedding model. {_CHOOSE}"
+                "The model names no pooling, so it may not be an embedding model.", remedy=_CHOOSE
             )
         self._pooling = _POOLINGS[info.get("pooling_type")]
 
-    def _width(self, dimensions: int | None) -> int:
-        if dimensions is None:
-            return self.dimensions
-        return checks.integer("dimensions", dimensions, 1, self.dimensions)
 
-
-class AsyncEmbedder(_Methods, AsyncEncoder[Embedder]):
+class AsyncEmbedder(_Shared, AsyncResource[Embedder]):
     """`Embedder` for asyncio, with the same options. It loads in `async with` or `open`."""
 
     def __init__(
         self, source: Source | Model | AsyncModel, **options: Unpack[EmbedderOptions]
     ) -> None:
-        given = check_keywords(options, EmbedderOptions)
-        on_progress = given.pop("on_progress", None)
-        super().__init__(lambda report: Embedder(source, on_progress=report, **given), on_progress)
+        super().__init__(partial(Embedder, source), check_keywords(options, EmbedderOptions))
 
-    embed = awaitable(_Methods._embed)
-    embed_tokens = awaitable(_Methods._embed_tokens)
-    tokenize = awaitable(_Methods._tokenize)
+    async def embed(
+        self,
+        texts: str | Texts,
+        *,
+        role: Role = "document",
+        normalize: bool = True,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> Floats:
+        """A float32 array with a row for each text, in order. A lone string gives one vector."""
+        return await run_async(self._embed(texts, role, normalize, dimensions, truncate))
 
-    @property
-    def dimensions(self) -> int:
-        """The numbers in a vector that is not cut."""
-        return self._inner.dimensions
+    async def embed_tokens(
+        self,
+        texts: Texts,
+        *,
+        role: Role = "document",
+        normalize: bool = False,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> list[Floats]:
+        """For each text, an array with a row for each of the tokens that `tokenize` gives."""
+        return await run_async(self._embed_tokens(texts, role, normalize, dimensions, truncate))
 
-    @property
-    def pooling(self) -> Pooling | None:
-        """How tokens become one vector. None for a model that only embeds tokens."""
-        return self._inner.pooling
-
-    @property
-    def _embedder(self) -> Embedder:
-        return self._inner
+    async def tokenize(
+        self, texts: Texts, *, role: Role = "document", truncate: bool = False
+    ) -> list[list[int]]:
+        """The tokens that the model reads for each text, with its prefix and its end tokens."""
+        return await run_async(self._tokenize(texts, role, truncate))
 
 
 def _finished(rows: Floats, width: int, normalize: bool) -> Floats:

@@ -6,19 +6,22 @@ import math
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 from typing_extensions import Unpack
 
 from llamaloom import checks
-from llamaloom.api.drivers.flow import Blocking, Flow, awaitable, blocking
-from llamaloom.api.encoders.encoder import AsyncEncoder, Encoder, EncoderOptions, listed
+from llamaloom.api.drivers.flow import Blocking, Flow, run, run_async
+from llamaloom.api.drivers.resource import AsyncResource
+from llamaloom.api.encoders.encoder import Encoder, EncoderFront, EncoderOptions, listed
 from llamaloom.api.model import AsyncModel, Model, Source
 from llamaloom.api.options import check_keywords
-from llamaloom.errors import InputError, ModelError
+from llamaloom.errors import ModelError
 from llamaloom.models.inspection import GGUFInfo
 from llamaloom.native.base_context import Floats
-from llamaloom.native.encoder import Piece, Segments
+from llamaloom.native.encoder import Piece
 
 _RELEVANT = ("yes", "true", "relevant", "positive")
 # The engine ends these heads with a softmax, and all others with raw logits.
@@ -44,31 +47,14 @@ class RerankerOptions(EncoderOptions, total=False):
     label: str | None
 
 
-class _Methods:
-    """The flow behind both fronts."""
+class _Shared(EncoderFront["Reranker"]):
+    """What `Reranker` and `AsyncReranker` have in common."""
 
-    @property
-    def _reranker(self) -> Reranker:
-        raise NotImplementedError
-
-    def _rerank(
-        self,
-        query: str,
-        documents: Iterable[str],
-        *,
-        top_n: int | None = None,
-        truncate: bool = False,
-    ) -> Flow[list[Ranked]]:
-        """The documents, or the `top_n` of them, best first. Equal ones keep their order.
-
-        A pair past `max_length` raises `ContextOverflowError`, unless `truncate` cuts it.
-        """
-        reranker = self._reranker
-        reranker._check_open()
+    def _rerank(self, query: str, documents: Any, top_n: Any, truncate: bool) -> Flow[list[Ranked]]:
+        reranker = self._open
         if top_n is not None:
             top_n = checks.integer("top_n", top_n, 0)
-        if not isinstance(query, str):
-            raise InputError(f"The query must be text, not {query!r:.80}.")
+        checks.text("The query", query)
         pairs: list[Piece] = yield Blocking(
             lambda: reranker._pairs(query, documents, truncate), pure=True
         )
@@ -80,27 +66,33 @@ class _Methods:
         return sorted(ranked, key=lambda each: -each.logit)[:top_n]
 
 
-class Reranker(_Methods, Encoder):
+class Reranker(_Shared, Encoder):
     """Scores query and document pairs with a cross-encoder, or a decoder that has a head.
 
     Threads may share it, and then share batches. `label` names the class that means "relevant",
     for a head with several. `max_length` is as for `Embedder`.
     """
 
-    _ranks = True
-
     def __init__(
         self, source: Source | Model | AsyncModel, **options: Unpack[RerankerOptions]
     ) -> None:
         given = check_keywords(options, RerankerOptions)
         self._label = given.get("label")
-        super().__init__(source, given)
+        super().__init__("reranker", source, given)
 
-    rerank = blocking(_Methods._rerank)
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        truncate: bool = False,
+    ) -> list[Ranked]:
+        """The documents, or the `top_n` of them, best first. Equal ones keep their order.
 
-    @property
-    def _reranker(self) -> Reranker:
-        return self
+        A pair past `max_length` raises `ContextOverflowError`, unless `truncate` cuts it.
+        """
+        return run(self._rerank(query, documents, top_n, truncate))
 
     def _prepare(self, info: GGUFInfo) -> None:
         pooler, head = info.tensor("cls.weight"), info.tensor("cls.output.weight")
@@ -118,25 +110,14 @@ class Reranker(_Methods, Encoder):
                 f"{info.paths[0].name} lacks the pooler (cls.weight) that its classifier was "
                 "trained on, so its scores are unreliable. Name the model's safetensors "
                 "repository or folder instead, which llamaloom imports whole.",
-                stacklevel=5,
+                stacklevel=4,
             )
-
-    def _segments(self, info: GGUFInfo) -> Segments | None:
-        types = info.tensor("token_types.weight")
-        # RoBERTa and its kin mark a pair with two separators, and use one segment.
-        if info.architecture != "bert" or self._framer.doubles_separator:
-            return None
-        if not types or math.prod(types.shape[:-1]) < 2:
-            return None
-        rows = info.read_tensor(types.name)
-        return Segments(info.read_tensor("token_embd.weight"), rows[1] - rows[0])
 
     def _pairs(self, query: str, documents: Iterable[str], truncate: bool) -> list[Piece]:
         items, pairs = listed("documents", documents), []
         for index, document in enumerate(items):
             name = f"Document {index:,}" if len(items) > 1 else "The document"
-            if not isinstance(document, str):
-                raise InputError(f"{name} must be text, not {document!r:.80}.")
+            checks.text(name, document)
             name += ", with the query,"
             pairs.append(self._framer.pair(query, document, truncate=truncate, name=name))
         return pairs
@@ -149,21 +130,24 @@ class Reranker(_Methods, Encoder):
         return float(logits[self._class] - np.logaddexp.reduce(np.delete(logits, self._class)))
 
 
-class AsyncReranker(_Methods, AsyncEncoder[Reranker]):
+class AsyncReranker(_Shared, AsyncResource[Reranker]):
     """`Reranker` for asyncio, with the same options. It loads in `async with` or `open`."""
 
     def __init__(
         self, source: Source | Model | AsyncModel, **options: Unpack[RerankerOptions]
     ) -> None:
-        given = check_keywords(options, RerankerOptions)
-        on_progress = given.pop("on_progress", None)
-        super().__init__(lambda report: Reranker(source, on_progress=report, **given), on_progress)
+        super().__init__(partial(Reranker, source), check_keywords(options, RerankerOptions))
 
-    rerank = awaitable(_Methods._rerank)
-
-    @property
-    def _reranker(self) -> Reranker:
-        return self._inner
+    async def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        truncate: bool = False,
+    ) -> list[Ranked]:
+        """The documents, or the `top_n` of them, best first. Equal ones keep their order."""
+        return await run_async(self._rerank(query, documents, top_n, truncate))
 
 
 def _relevant_class(labels: list[str], chosen: str | None) -> int:

@@ -11,16 +11,11 @@ from typing_extensions import Unpack
 
 from llamaloom.api.drivers.flow import STARTED, Await, Blocking, Flow, StreamFlow
 from llamaloom.api.llm.pipeline import Task, in_order
-from llamaloom.api.options import (
-    ChatOptions,
-    CompleteOptions,
-    MapOptions,
-    check_keywords,
-    read_plan,
-    read_speculate,
-)
-from llamaloom.api.requests import Prepared, Requests
-from llamaloom.api.results import GRAMMAR_KEYWORDS, Result, read_grammar
+from llamaloom.api.options import ChatOptions, CompleteOptions, MapOptions, check_keywords
+from llamaloom.api.parsing import GRAMMAR_KEYWORDS, RequestConfig
+from llamaloom.api.requests import PreparedRequest, Requests
+from llamaloom.api.results import Result
+from llamaloom.engine.jobs.completion import Completion
 from llamaloom.errors import ClosedError, InputError
 
 _END = object()
@@ -39,35 +34,36 @@ class Request:
 
 
 def map_prompts(
-    requests: Requests, prompts: Any, template: bool, options: Mapping[str, Any]
+    requests: Requests, prompts: Any, template: bool, options: dict[str, Any]
 ) -> StreamFlow[Result, None]:
     """Emit a result for each prompt, in order."""
-    table = ChatOptions if template else CompleteOptions
-    make = requests.chat if template else requests.complete
+    prepare = requests.prepare_chat if template else requests.prepare_completion
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(
         prompts, Iterable | AsyncIterable
     ):
         raise InputError(f"map takes an iterable of prompts, not one {type(prompts).__name__}.")
-    given = check_keywords(options, table)
-    shared: dict[str, Any] = yield Blocking(lambda: _shared(requests, given))
+    shared: RequestConfig = yield Blocking(lambda: _shared(requests, options))
     source = aiter(prompts) if isinstance(prompts, AsyncIterable) else iter(prompts)
     indexes = itertools.count()
+
+    def config_for(row: Request) -> RequestConfig:
+        own = check_keywords(row.options, ChatOptions if template else CompleteOptions)
+        kept = {name: value for name, value in options.items() if name not in GRAMMAR_KEYWORDS}
+        grammar = {"grammar": shared.grammar} if own.keys().isdisjoint(GRAMMAR_KEYWORDS) else {}
+        return requests.read({**kept, "lora": shared.job.key.adapters, **grammar, **own})
 
     def task_for(item: Any) -> Task[Result] | None:
         if item is _END:
             return None
         index = next(indexes)
         try:
-            own = check_keywords(item.options, table) if isinstance(item, Request) else {}
-            overridden = GRAMMAR_KEYWORDS if own.keys() & GRAMMAR_KEYWORDS else ()
-            kept = {name: value for name, value in shared.items() if name not in overridden}
-            prepared = make(item.prompt if isinstance(item, Request) else item, {**kept, **own})
+            own = isinstance(item, Request)
+            prepared = prepare(item.prompt, config_for(item)) if own else prepare(item, shared)
         except Exception as error:
             failed = _failure(index, error)
             return Task(lambda: failed)
-        return Task(
-            lambda: _row(requests, prepared, index), prepared.job, lambda: requests.submit(prepared)
-        )
+        job = requests.job(prepared)
+        return Task(lambda: _row(requests, prepared, job, index), job)
 
     def take() -> Flow[Task[Result] | None]:
         if isinstance(source, AsyncIterable):
@@ -82,25 +78,20 @@ def map_prompts(
     yield from in_order(requests.runtime, take)
 
 
-def _shared(requests: Requests, options: dict[str, Any]) -> dict[str, Any]:
+def _shared(requests: Requests, options: dict[str, Any]) -> RequestConfig:
     """Check once, and load once, what would otherwise fail or be done for every row."""
-    runtime = requests.runtime
     for name in ("tools", "penalty_tokens"):
         if isinstance(options.get(name), Iterator):
             options[name] = list(options[name])
-    read_plan(options, runtime.vocabulary)
-    read_speculate(options.get("speculate", False))
-    options["lora"] = runtime.terms(options).key.adapters
-    if grammar := read_grammar(options):
-        grammar.start(runtime.vocabulary)
-        options = {k: v for k, v in options.items() if k not in GRAMMAR_KEYWORDS}
-        options["grammar"] = grammar
-    return options
+    config = requests.read(options)
+    if config.grammar:
+        config.grammar.start(requests.runtime.vocabulary)
+    return config
 
 
-def _row(requests: Requests, prepared: Prepared, index: int) -> Result:
+def _row(requests: Requests, prepared: PreparedRequest, job: Completion, index: int) -> Result:
     try:
-        return replace(requests.result(prepared), index=index)
+        return replace(requests.result(prepared, job), index=index)
     except Exception as error:
         return _failure(index, error)
 

@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from llamaloom.api.drivers.flow import Emit, Flow, StreamFlow
-from llamaloom.api.runtime import Runtime
+from llamaloom.engine.engine import Engine
 from llamaloom.engine.jobs.job import Job
 from llamaloom.engine.jobs.mailbox import Mailbox
 from llamaloom.errors import OverloadedError
+from llamaloom.runtime.runtime import Runtime
 
 _T = TypeVar("_T")
 # For each sequence: jobs in the engine, and results that may wait behind a slow one.
@@ -22,11 +23,10 @@ _BUFFERED = 32
 
 @dataclass(frozen=True)
 class Task(Generic[_T]):
-    """`finish` makes the item, once `job` has ended. `submit` queues the job, if there is one."""
+    """`finish` makes the item, once `job` has ended."""
 
     finish: Callable[[], _T]
     job: Job[Any] | None = None
-    submit: Callable[[], object] = lambda: None
 
 
 def in_order(runtime: Runtime, take: Callable[[], Flow[Task[_T] | None]]) -> StreamFlow[_T, None]:
@@ -35,7 +35,7 @@ def in_order(runtime: Runtime, take: Callable[[], Flow[Task[_T] | None]]) -> Str
     If `take` raises, the tasks before it still deliver first.
     """
     queue: deque[Task[_T]] = deque()
-    flying = _Flying()
+    flying = _Flying(runtime.engine)
     more, failure = True, None
     try:
         while queue or more:
@@ -56,7 +56,7 @@ def in_order(runtime: Runtime, take: Callable[[], Flow[Task[_T] | None]]) -> Str
     finally:
         for task in queue:
             if task.job:
-                runtime.abandon(task.job)
+                runtime.engine.cancel(task.job)
     if failure:
         raise failure
 
@@ -64,7 +64,8 @@ def in_order(runtime: Runtime, take: Callable[[], Flow[Task[_T] | None]]) -> Str
 class _Flying:
     """Our jobs that are in the engine."""
 
-    def __init__(self) -> None:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self.endings: Mailbox[Job[Any], None] = Mailbox()
         self._jobs: set[Job[Any]] = set()
 
@@ -78,7 +79,7 @@ class _Flying:
         while (job := task.job) and job not in self._jobs:
             others = self.count()
             try:
-                task.submit()
+                self._engine.submit(job)
             except OverloadedError as error:
                 if others:
                     yield self.endings.news()

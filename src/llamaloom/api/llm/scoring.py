@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from llamaloom import checks
 from llamaloom.api.drivers.flow import Blocking, Flow, StreamFlow
 from llamaloom.api.llm.pipeline import Task, in_order
-from llamaloom.api.options import flag, read_logprobs
-from llamaloom.api.runtime import Runtime
+from llamaloom.api.options import ScoreOptions, check_keywords
+from llamaloom.api.requests import Requests
 from llamaloom.engine.jobs.branches import Branch, Text, branches, windows
 from llamaloom.engine.jobs.evaluation import Evaluation
 from llamaloom.engine.kv.trie import common_length
@@ -40,34 +40,52 @@ class Score:
     top: list[_Top] | None = field(default=None, repr=False)
 
 
-class Scorer:
-    """One call's scoring. `options` have been through `check_keywords`."""
+def score_many(requests: Requests, items: Any, options: Any) -> StreamFlow[None, list[list[Score]]]:
+    """The scores for each (context, continuations) pair."""
+    scorer: _Scorer = yield Blocking(lambda: _Scorer(requests, options))
+    _check_list(items, "(context, continuations) pairs")
+    return (yield from scorer.run(map(scorer.texts, items)))
 
-    def __init__(self, runtime: Runtime, options: Mapping[str, Any]) -> None:
-        self._runtime = runtime
-        self._vocabulary = runtime.vocabulary
-        self._options = options
-        self._special = flag(options, "parse_special")
-        self._top = read_logprobs(options.get("logprobs"), runtime.vocabulary.size) or 0
 
-    def score(self, items: Any) -> StreamFlow[None, list[list[Score]]]:
-        """The scores for each (context, continuations) pair."""
-        _check_list(items, "(context, continuations) pairs")
-        return (yield from self._run(map(self._texts, items)))
+def choose(requests: Requests, prompt: Any, labels: Any, options: Any) -> StreamFlow[None, str]:
+    """The label with the highest total."""
+    listed = [] if isinstance(labels, str) or not isinstance(labels, Iterable) else list(labels)
+    if not listed or not all(isinstance(label, str) and label for label in listed):
+        raise InputError(f"labels must be a list of non-empty strings, not {labels!r:.80}.")
+    (scores,) = yield from score_many(requests, [(prompt, listed)], options)
+    totals = [score.total for score in scores]
+    best: str = listed[totals.index(max(totals))]
+    return best
 
-    def perplexity(self, text: Any, window: Any, stride: Any) -> StreamFlow[None, float]:
-        """The exponential of the mean negative log-probability of the text's tokens."""
-        limit = self._runtime.context_size
-        size = limit if window is None else checks.integer("window", window, 2, limit)
-        step = size // 2 if stride is None else checks.integer("stride", stride, 1, size)
-        tokens: list[int] = yield Blocking(lambda: self._tokens(text, first=True))
-        if len(tokens) < 2:
-            raise InputError("Perplexity needs two tokens or more, since the first is not scored.")
-        bos = tokens[0] if self._vocabulary.adds_bos and tokens[0] == self._vocabulary.bos else None
-        scores = yield from self._run([part] for part in windows(tokens, size, step, bos))
-        return math.exp(min(700, -math.fsum(part.total for (part,) in scores) / (len(tokens) - 1)))
 
-    def _run(self, groups: Iterable[list[Text]]) -> StreamFlow[None, list[list[Score]]]:
+def perplexity(
+    requests: Requests, text: Any, window: Any, stride: Any, options: Any
+) -> StreamFlow[None, float]:
+    """The exponential of the mean negative log-probability of the text's tokens."""
+    scorer: _Scorer = yield Blocking(lambda: _Scorer(requests, options))
+    limit, vocabulary = requests.runtime.context_size, requests.runtime.vocabulary
+    size = limit if window is None else checks.integer("window", window, 2, limit)
+    step = size // 2 if stride is None else checks.integer("stride", stride, 1, size)
+    tokens: list[int] = yield Blocking(lambda: scorer.tokens(text, first=True))
+    if len(tokens) < 2:
+        raise InputError("Perplexity needs two tokens or more, since the first is not scored.")
+    bos = tokens[0] if vocabulary.adds_bos and tokens[0] == vocabulary.bos else None
+    scores = yield from scorer.run([part] for part in windows(tokens, size, step, bos))
+    return math.exp(min(700, -math.fsum(part.total for (part,) in scores) / (len(tokens) - 1)))
+
+
+class _Scorer:
+    """One call's scoring."""
+
+    def __init__(self, requests: Requests, options: Mapping[str, Any]) -> None:
+        config = requests.read(check_keywords(options, ScoreOptions))
+        self._runtime = requests.runtime
+        self._vocabulary = requests.runtime.vocabulary
+        self._job = replace(config.job, overflow=None)
+        self._special = config.parse_special
+        self._top = config.generation.logprobs or 0
+
+    def run(self, groups: Iterable[list[Text]]) -> StreamFlow[None, list[list[Score]]]:
         read: list[tuple[list[Text], list[dict[int, _Reading]]]] = []
 
         def tasks() -> Iterator[Task[None]]:
@@ -93,14 +111,13 @@ class Scorer:
                 logit = row[texts[index].tokens[position + 1]]
                 readings[index][position] = (float(logit) - shift, bool(logit == peak), top)
 
-        runtime = self._runtime
-        terms = runtime.terms(self._options)
-        job = Evaluation(runtime.setting, branch.tokens, terms, indexes=branch.readers, read=read)
+        workspace = self._runtime.workspace
+        job = Evaluation(workspace, branch.tokens, self._job, indexes=branch.readers, read=read)
 
         def finish() -> None:
             job.mailbox.outcome.result()
 
-        return Task(finish, job, lambda: runtime.engine.submit(job))
+        return Task(finish, job)
 
     def _score(self, text: Text, readings: dict[int, _Reading]) -> Score:
         ordered = [readings[position] for position in sorted(readings)]
@@ -113,18 +130,18 @@ class Scorer:
             [top for _, _, top in ordered] if self._top else None,
         )
 
-    def _texts(self, item: Any) -> list[Text]:
+    def texts(self, item: Any) -> list[Text]:
         if not isinstance(item, tuple | list) or len(item) != 2:
             raise InputError(f"Expected a (context, continuations) pair, not {item!r:.80}.")
         context, continuations = item
         _check_list(continuations, "continuations")
-        head = self._tokens(context, first=True)
+        head = self.tokens(context, first=True)
         texts = []
         for continuation in continuations:
             if isinstance(context, str) and isinstance(continuation, str):
-                tokens = self._tokens(context + continuation, first=True)
+                tokens = self.tokens(context + continuation, first=True)
             else:
-                tokens = head + self._tokens(continuation, first=False)
+                tokens = head + self.tokens(continuation, first=False)
             texts.append(self._checked(Text(tokens, common_length(head, tokens))))
         return texts
 
@@ -143,7 +160,7 @@ class Scorer:
             )
         return text
 
-    def _tokens(self, text: Any, *, first: bool) -> list[int]:
+    def tokens(self, text: Any, *, first: bool) -> list[int]:
         if not isinstance(text, str):
             return self._vocabulary.checked(text)
         add_bos = first and self._vocabulary.adds_bos

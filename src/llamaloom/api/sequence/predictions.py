@@ -9,7 +9,8 @@ from typing import Any
 from typing_extensions import Unpack
 
 from llamaloom import checks
-from llamaloom.api.options import SamplingOptions, check_keywords, read_logprobs, read_sampling
+from llamaloom.api.options import SamplingOptions, check_keywords
+from llamaloom.api.parsing import read_logprobs, read_sampling
 from llamaloom.engine.sampling.sampler import choose, token_logprob
 from llamaloom.errors import InputError
 from llamaloom.events import TokenLogprob
@@ -69,7 +70,7 @@ class Predictions:
         self.wanted = {
             checks.integer("An index in outputs", index, -count, count - 1) % count: (
                 output,
-                read_sampling({**defaults, **output.sampling}, vocabulary),
+                read_sampling({**defaults, **output.sampling}, vocabulary).seeded(),
                 read_logprobs(output.logprobs, vocabulary.size),
             )
             for index, output in outputs.items()

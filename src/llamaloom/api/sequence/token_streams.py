@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 from llamaloom.api.drivers.flow import STARTED, Blocking, Emit, Flow, StreamFlow, run_async
 from llamaloom.api.drivers.streams import AsyncStream, Stream
-from llamaloom.api.options import read_plan
-from llamaloom.api.results import GRAMMAR_KEYWORDS, Result, read_grammar, result_of
-from llamaloom.engine.jobs.generation import Plan
+from llamaloom.api.parsing import GRAMMAR_KEYWORDS, RequestConfig, read_request
+from llamaloom.api.results import Result, result_of
+from llamaloom.api.sequence.state import SequenceState
 from llamaloom.engine.jobs.job import overflow_error
 from llamaloom.engine.jobs.steering import Delivery, Steering
-from llamaloom.errors import StateError
+from llamaloom.errors import ClosedError, StateError
 from llamaloom.events import ShiftEvent, TokenLogprob
-from llamaloom.grammar import Grammar, GrammarState
-
-if TYPE_CHECKING:
-    from llamaloom.api.sequence.sequence import Sequence
+from llamaloom.grammar import GrammarState
 from llamaloom.grammar.request import checked_state
 
 
@@ -41,8 +39,8 @@ class Token:
 class Steerer:
     """The reader's side of one generation on a sequence."""
 
-    def __init__(self, sequence: Sequence, options: Mapping[str, Any]) -> None:
-        self.state = sequence._open_state()
+    def __init__(self, state: SequenceState, sequence: object, options: dict[str, Any]) -> None:
+        self.state = state
         # A stream keeps its sequence alive.
         self._sequence = sequence
         self._options = options
@@ -58,52 +56,61 @@ class Steerer:
         """Generate."""
         state, runtime, received = self.state, self.state.runtime, 0
         with state.operation():
-            terms = yield from state.terms(self._options)
-            tokens = runtime.vocabulary.checked(prompt)
-            plan = read_plan(self._options, runtime.vocabulary)
-            plan = replace(plan, confidence=bool(confidence), probabilities=bool(probabilities))
-            grammar, plan = yield from self._constrained(plan)
-            job = self._job = Steering(runtime.setting, tokens, terms, plan, tape=state.tape)
-            job.yields_end = yield_end
-            speculate = self._options.get("speculate", state.defaults["speculate"])
+            config, constraint = yield from self._read(self._options)
+            generation = replace(
+                config.generation,
+                constraint=constraint,
+                yield_end=yield_end,
+                confidence=bool(confidence),
+                probabilities=bool(probabilities),
+            )
+            job = self._job = Steering(
+                runtime.workspace,
+                runtime.vocabulary.checked(prompt),
+                config.job,
+                generation,
+                state.tape,
+                drafter=runtime.engine.drafter(config.speculate, config.job.key.salt, generation),
+                streaming=True,
+            )
             try:
-                runtime.generate(job, speculate, state.check_open)
+                runtime.engine.submit(job)
                 # A prompt that does not fit is refused here, not at the first token.
-                yield runtime.engine.call(lambda: None)
+                yield runtime.engine.caught_up()
                 if job.error:
                     raise job.error
                 yield STARTED
                 while token := (yield from self._pull(job)):
                     received += 1
                     yield Emit(token)
-                outcome = job.mailbox.outcome.result()
             finally:
                 self._kept, job.received = None, received
                 state.abandon(job)
-        return result_of(outcome, plan, grammar, runtime, full_is_error=True)
+        return result_of(job, config.grammar, None, full_is_error=True)
 
     def replace(self, tokens: Iterable[int]) -> None:
         """Put `tokens` in the place of the last one."""
         job, state, runtime = self._job, self.state, self.state.runtime
-        state.check_open()
+        if state.tape.closed:
+            raise ClosedError("The sequence is closed.")
         if job is None or self._kept is None:
             raise StateError(
                 "There is no token to replace: none was read, or the stream has ended."
             )
         ids = runtime.vocabulary.checked(tokens)
         count = self._kept + len(ids)
-        if job.terms.shift is None and count > runtime.context_size:
+        if job.config.overflow is None and count > runtime.context_size:
             raise overflow_error(count, runtime.context_size, generating=False)
         self._decoder.setstate(self._before_last)
         self._decoder.decode(b"".join(map(runtime.vocabulary.piece, ids)))
         # After a shift, the place of the token is gone.
         self._kept = self._kept if count <= runtime.context_size else None
-        state.unsettled = runtime.engine.apply(job, lambda: job.replace(ids))
+        state.unsettled = runtime.engine.replace(job, ids)
 
     def _pull(self, job: Steering) -> Flow[Token | None]:
         runtime, mailbox, shifted = self.state.runtime, job.mailbox, 0
         self._kept = None
-        runtime.engine.apply(job, job.pull)
+        runtime.engine.pull(job)
         while mailbox.active:
             if not mailbox.items:
                 yield mailbox.news()
@@ -118,21 +125,23 @@ class Steerer:
             return Token(token, text, confidence, probabilities, item.logprob, shifted)
         return None
 
-    def _constrained(self, plan: Plan) -> Flow[tuple[Grammar | None, Plan]]:
-        given, vocabulary = self._options.get("grammar"), self.state.runtime.vocabulary
-        keywords = [name for name in GRAMMAR_KEYWORDS if name in self._options]
-        if len(keywords) == 1 and (isinstance(given, GrammarState) or callable(given)):
+    def _read(self, options: dict[str, Any]) -> Flow[tuple[RequestConfig, Any]]:
+        """Also gives what to ask for the constraint, since `grammar` may be a state or give one."""
+        runtime, given = self.state.runtime, options.get("grammar")
+        keywords = options.keys() & GRAMMAR_KEYWORDS
+        if own := len(keywords) == 1 and (isinstance(given, GrammarState) or callable(given)):
+            del options["grammar"]
+        read = partial(read_request, options, self.state.defaults, runtime)
+        config = (yield Blocking(read)) if "lora" in options or (keywords and not own) else read()
+        if grammar := config.grammar:
+            begun = yield Blocking(lambda: grammar.start(runtime.vocabulary))
+            return config, lambda: begun
 
-            def ask() -> GrammarState | None:
-                found = given if isinstance(given, GrammarState) else given()
-                return None if found is None else checked_state(found, vocabulary)
+        def ask() -> GrammarState | None:
+            found = given() if callable(given) else given
+            return None if found is None else checked_state(found, runtime.vocabulary)
 
-            return None, replace(plan, constraint=ask)
-        if not keywords:
-            return None, plan
-        grammar: Grammar = yield Blocking(lambda: read_grammar(self._options))
-        begun: GrammarState = yield Blocking(lambda: grammar.start(vocabulary))
-        return grammar, replace(plan, constraint=lambda: begun)
+        return config, ask if own else None
 
 
 class TokenStream(Stream[Token, Result]):

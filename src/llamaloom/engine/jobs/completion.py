@@ -12,7 +12,7 @@ WINDOW = 64
 
 
 class Completion(Generation):
-    """With `streaming` set, it posts a `TextEvent` for each piece of text."""
+    """If `streaming`, it posts a `TextEvent` for each piece of text."""
 
     _sent_logprobs = 0
 
@@ -23,7 +23,7 @@ class Completion(Generation):
     def begin(self) -> None:
         super().begin()
         last = len(self.tape.tokens) - 1
-        if self._setting.memory.may_stick(last):
+        if self.workspace.memory.may_stick(last):
             self.marks |= {last, last - TEMPLATE_TAIL}
         self.advance()
 

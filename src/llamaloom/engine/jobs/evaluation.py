@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from llamaloom.engine.jobs.job import Job, Setting, Terms
+from llamaloom.engine.jobs.job import Job, JobConfig, Workspace
 from llamaloom.engine.kv.tape import Tape
 from llamaloom.vocabulary import Logits
 
@@ -25,16 +25,16 @@ class Evaluation(Job[Logits | None]):
 
     def __init__(
         self,
-        setting: Setting,
+        workspace: Workspace,
         tokens: list[int],
-        terms: Terms,
+        config: JobConfig,
         tape: Tape | None = None,
         *,
         indexes: Iterable[int] = (),
         read: Reader | None = None,
         need_logits: bool = False,
     ) -> None:
-        super().__init__(setting, tokens, terms, tape)
+        super().__init__(workspace, tokens, config, tape)
         self._indexes = sorted(indexes)
         self._read = read
         self._need_logits = need_logits
@@ -78,7 +78,7 @@ class Evaluation(Job[Logits | None]):
         tape = self.tape
         keep = max(tape.computed, tape.reached, len(tape.tokens) - self._taken)
         if self.error and self._accepted and keep < len(tape.tokens):
-            self._setting.memory.erase(tape, [(keep, len(tape.tokens))])
+            self.workspace.memory.erase(tape, [(keep, len(tape.tokens))])
 
     def result(self) -> Logits | None:
         return self.tape.logits

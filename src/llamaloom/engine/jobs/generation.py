@@ -6,11 +6,13 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Literal
 
-from llamaloom.engine.jobs.job import Job, Setting, Terms
+from llamaloom import checks
+from llamaloom.checks import option
+from llamaloom.engine.jobs.job import Job, JobConfig, Workspace
 from llamaloom.engine.jobs.stops import StopMatcher
 from llamaloom.engine.kv.tape import Tape
 from llamaloom.engine.sampling.constraint import Constraint
@@ -26,18 +28,21 @@ _EXPECTED_OUTPUT = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class GenerationConfig:
     """What to generate. `constraint` is asked at each token."""
 
     sampling: Sampling = field(default_factory=Sampling)
-    max_tokens: int | None = None
+    max_tokens: int | None = option(None, checks.integer, 0)
     stops: Sequence[str] = ()
     constraint: Callable[[], Constraint | None] | None = None
-    force_tokens: bool = True
+    force_tokens: bool = option(True, checks.flag)
     logprobs: int | None = None
     confidence: bool = False
     probabilities: bool = False
+    # Whether control tokens add their text.
     special: bool = False
+    # Whether an end token is kept and handed on like any other.
+    yield_end: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,19 +80,23 @@ class Generation(Job[Outcome]):
 
     def __init__(
         self,
-        setting: Setting,
+        workspace: Workspace,
         tokens: list[int],
-        terms: Terms,
-        plan: Plan,
+        config: JobConfig,
+        generation: GenerationConfig,
         tape: Tape | None = None,
+        *,
+        drafter: Drafter | None = None,
+        streaming: bool = False,
     ) -> None:
-        super().__init__(setting, tokens, terms, tape)
-        self.plan = plan
-        self.drafter: Drafter | None = None
+        super().__init__(workspace, tokens, config, tape)
+        self.generation = replace(generation, sampling=generation.sampling.seeded())
+        self.drafter = drafter
+        self.streaming = streaming
         self.output: list[int] = []
         self._count = 0
-        self._limit = math.inf if plan.max_tokens is None else plan.max_tokens
-        self._stops = StopMatcher(plan.stops)
+        self._limit = math.inf if generation.max_tokens is None else generation.max_tokens
+        self._stops = StopMatcher(generation.stops)
         self._texts: list[str] = []
         self._logprobs: list[TokenLogprob] = []
         self._drafts = DraftStats()
@@ -100,7 +109,7 @@ class Generation(Job[Outcome]):
         self._certain = False
         self._constraint: Constraint | None = None
         self._asked = False
-        self._skips_rows = plan.logprobs is None and plan.sampling.processor is None
+        self._skips_rows = generation.logprobs is None and generation.sampling.processor is None
 
     @property
     def generating(self) -> bool:  # type: ignore[override]
@@ -133,22 +142,22 @@ class Generation(Job[Outcome]):
         """The longest draft of which every token could be used."""
         tape = self.tape
         # Another refuted draft would take back the replay too, and so on without end.
-        replaying = self._setting.memory.backend.recurrent and tape.computed < tape.reached
+        replaying = self.workspace.memory.backend.recurrent and tape.computed < tape.reached
         if not self.generating or replaying:
             return 0
-        room = self._setting.context_size - len(tape.tokens)
+        room = self.workspace.context_size - len(tape.tokens)
         return int(min(room, self._limit - self._count)) - 1
 
     def forced_draft(self) -> list[int]:
         """Forced tokens whose logits are needed: a draft that cannot be wrong."""
-        constraint = self._constraint if self.plan.force_tokens else None
+        constraint = self._constraint if self.generation.force_tokens else None
         forced = constraint.forced() if constraint and not self._skips_rows else []
         self._certain = bool(forced)
         return forced
 
     def usable(self, draft: list[int]) -> list[int]:
         """The start of `draft` that could be accepted."""
-        ends = self._setting.vocabulary.end_tokens
+        ends = self.workspace.vocabulary.end_tokens
         draft = list(takewhile(lambda token: token not in ends, draft))
         return draft[: self._constraint.allowed_length(draft)] if self._constraint else draft
 
@@ -156,7 +165,7 @@ class Generation(Job[Outcome]):
         """Commit tokens until the job ends, the reader must be waited for, or logits are needed."""
         while not self.done and self._wants_token() and not self._over():
             constraint = self._current_constraint()
-            forced = constraint.forced() if constraint and self.plan.force_tokens else None
+            forced = constraint.forced() if constraint and self.generation.force_tokens else None
             if forced and self._skips_rows:
                 self._commit(self._checked_forced(forced[0]), None, forced=True)
             elif self._rows:
@@ -198,20 +207,18 @@ class Generation(Job[Outcome]):
         """Hand on a token that is on the tape. `_settle` must follow before the next one."""
         raise NotImplementedError
 
-    def _keeps_end_token(self) -> bool:
-        return False
-
     def _over(self) -> bool:
         constraint = None if self._stops.stopped_by else self._current_constraint()
-        if self._stops.stopped_by or (constraint and constraint.finished and self._may_end()):
+        complete = constraint and constraint.finished and not self.generation.yield_end
+        if self._stops.stopped_by or complete:
             self._finish("stop")
         # With max_tokens=0 the prompt is still computed, which warms the cache.
         elif self._count >= self._limit:
             if not self._count and self.tape.pending:
                 return True
             self._finish("length")
-        elif len(self.tape.tokens) >= self._setting.context_size:
-            if self.terms.shift is None:
+        elif len(self.tape.tokens) >= self.workspace.context_size:
+            if self.config.overflow is None:
                 self._finish("full")
             else:
                 self._drop_draft()
@@ -219,41 +226,42 @@ class Generation(Job[Outcome]):
                 self._restart_drafter()
         return self.done
 
-    def _may_end(self) -> bool:
-        return not self._keeps_end_token()
-
     def _finish(self, reason: Reason) -> None:
         self.done, self._reason = True, reason
 
     def _current_constraint(self) -> Constraint | None:
-        if not self._asked and self.plan.constraint:
-            self._constraint, self._asked = self.plan.constraint(), True
+        if not self._asked and self.generation.constraint:
+            self._constraint, self._asked = self.generation.constraint(), True
         return self._constraint
 
     def _sample(
         self, row: Logits, constraint: Constraint | None
     ) -> tuple[Choice, TokenLogprob | None]:
-        plan = self.plan
+        generation = self.generation
         choice = choose(
             row,
-            plan.sampling,
+            generation.sampling,
             self.tape.tokens,
             len(self.output),
-            self._setting.vocabulary.piece,
+            self.workspace.vocabulary.piece,
             constraint=constraint,
-            confidence=plan.confidence,
-            probabilities=plan.probabilities,
+            confidence=generation.confidence,
+            probabilities=generation.probabilities,
         )
-        wanted = plan.logprobs is not None
-        return choice, token_logprob(row, choice.token, plan.logprobs or 0) if wanted else None
+        wanted = generation.logprobs is not None
+        return choice, token_logprob(
+            row, choice.token, generation.logprobs or 0
+        ) if wanted else None
 
     def _checked_forced(self, token: int) -> Choice:
-        plan = self.plan
-        if plan.sampling.bias and plan.sampling.bias().get(token) == -math.inf:
+        generation = self.generation
+        if generation.sampling.bias and generation.sampling.bias().get(token) == -math.inf:
             raise GrammarError(f"logit_bias bans token {token}, the only one the grammar allows.")
-        self._setting.stats.forced_tokens += 1
+        self.workspace.stats.forced_tokens += 1
         return Choice(
-            token, 1.0 if plan.confidence else None, {token: 1.0} if plan.probabilities else None
+            token,
+            1.0 if generation.confidence else None,
+            {token: 1.0} if generation.probabilities else None,
         )
 
     def _commit(self, choice: Choice, logprob: TokenLogprob | None, *, forced: bool) -> None:
@@ -263,7 +271,7 @@ class Generation(Job[Outcome]):
         if self._ahead:
             self._ahead.popleft()
             self._tally("accepted" if agreed else "refuted", 1)
-        if token in self._setting.vocabulary.end_tokens and not self._keeps_end_token():
+        if token in self.workspace.vocabulary.end_tokens and not self.generation.yield_end:
             self._finish("stop")
             return
         if agreed:
@@ -275,7 +283,7 @@ class Generation(Job[Outcome]):
         self.output.append(token)
         self._count += 1
         self.tape.meter.output_tokens += 1
-        self._setting.stats.generated_tokens += 1
+        self.workspace.stats.generated_tokens += 1
         self._deliver(choice, logprob, forced)
 
     def _settle(self, token: int, forced: bool) -> str:
@@ -285,7 +293,9 @@ class Generation(Job[Outcome]):
         self._asked = False
         if self.drafter:
             self.drafter.extend(token, forced)
-        text = self._stops.feed(self._setting.vocabulary.piece(token, special=self.plan.special))
+        text = self._stops.feed(
+            self.workspace.vocabulary.piece(token, special=self.generation.special)
+        )
         self._texts.append(text)
         return text
 
@@ -294,13 +304,13 @@ class Generation(Job[Outcome]):
         self._ahead.clear()
         self._rows.clear()
         if self.tape.computed > len(self.tape.tokens):
-            self._setting.memory.rewind(self.tape, len(self.tape.tokens))
+            self.workspace.memory.rewind(self.tape, len(self.tape.tokens))
 
     def _tally(self, kind: str, count: int) -> None:
         if self._certain:
-            self._setting.stats.forced_tokens += count * (kind == "accepted")
+            self.workspace.stats.forced_tokens += count * (kind == "accepted")
         elif count:
-            for drafts in (self._drafts, self._setting.stats.drafts):
+            for drafts in (self._drafts, self.workspace.stats.drafts):
                 setattr(drafts, kind, getattr(drafts, kind) + count)
 
     def _take_all_input(self) -> None:

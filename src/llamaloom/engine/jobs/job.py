@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from llamaloom import checks
+from llamaloom.checks import option
 from llamaloom.engine.jobs.mailbox import Mailbox
 from llamaloom.engine.kv.memory import Memory
-from llamaloom.engine.kv.shift import Shift, ranges_to_drop
-from llamaloom.engine.kv.tape import Key, Tape
+from llamaloom.engine.kv.shift import Shift, ranges_to_drop, shift_policy
+from llamaloom.engine.kv.tape import CacheKey, Tape
 from llamaloom.errors import ContextOverflowError
 from llamaloom.events import ShiftEvent
 from llamaloom.stats import Stats
@@ -21,7 +23,7 @@ _R = TypeVar("_R")
 
 
 @dataclass(frozen=True)
-class Setting:
+class Workspace:
     """What all the jobs of a context work with."""
 
     memory: Memory
@@ -31,13 +33,14 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Terms:
+class JobConfig:
     """The options that every kind of job has."""
 
-    priority: int = 0
-    timeout: float | None = None
-    shift: Shift | None = None
-    key: Key = field(default_factory=Key)
+    priority: int = option(0, checks.integer)
+    timeout: float | None = option(None, checks.number, 0)
+    # None means that a full context is an error.
+    overflow: Shift | None = option(None, shift_policy)
+    key: CacheKey = field(default_factory=CacheKey)
 
 
 def overflow_error(count: int, size: int, *, generating: bool) -> ContextOverflowError:
@@ -62,15 +65,15 @@ class Job(Generic[_R]):
     patience = 4
 
     def __init__(
-        self, setting: Setting, tokens: list[int], terms: Terms, tape: Tape | None = None
+        self, workspace: Workspace, tokens: list[int], config: JobConfig, tape: Tape | None = None
     ) -> None:
         self.id = 0
-        self.terms = terms
+        self.config = config
         self.pooled = tape is None
-        self.tape = tape or Tape(key=terms.key)
+        self.tape = tape or Tape(key=config.key)
         self.mailbox: Mailbox[Any, _R] = Mailbox()
         self.created = time.monotonic()
-        self.deadline = math.inf if terms.timeout is None else self.created + terms.timeout
+        self.deadline = math.inf if config.timeout is None else self.created + config.timeout
         self.added = False
         self.done = False
         self.error: BaseException | None = None
@@ -79,14 +82,14 @@ class Job(Generic[_R]):
         # Positions at which a batch stops, so that a checkpoint can be taken there.
         self.marks: set[int] = set()
         self.input_length = len(tokens)
-        self._setting = setting
+        self.workspace = workspace
         self._input = tokens
         self._taken = 0
 
     @property
     def rank(self) -> tuple[int, int]:
         """Lower goes first."""
-        return -self.terms.priority, self.id
+        return -self.config.priority, self.id
 
     @property
     def blocked(self) -> bool:
@@ -127,27 +130,29 @@ class Job(Generic[_R]):
         self.done, self.error = True, self.error or error
 
     def _accept(self, *, generating: bool) -> None:
-        tape, size = self.tape, self._setting.context_size
+        tape, size = self.tape, self.workspace.context_size
         count = len(tape.tokens) + len(self._input)
-        if self.terms.shift is None and count + generating > size:
+        if self.config.overflow is None and count + generating > size:
             raise overflow_error(count, size, generating=generating)
-        if tape.key != self.terms.key:
-            self._setting.memory.rewind(tape, 0)
-            tape.key, tape.logits = self.terms.key, None
+        if tape.key != self.config.key:
+            self.workspace.memory.rewind(tape, 0)
+            tape.key, tape.logits = self.config.key, None
         tape.meter.input_tokens += len(self._input)
-        self._setting.stats.prompt_tokens += len(self._input)
+        self.workspace.stats.prompt_tokens += len(self._input)
 
     def _take_input(self) -> None:
         """Move as much input to the tape as fits."""
-        room = self._setting.context_size - len(self.tape.tokens)
+        room = self.workspace.context_size - len(self.tape.tokens)
         chunk = self._input[self._taken : self._taken + room]
         self.tape.extend(chunk)
         self._taken += len(chunk)
 
     def _shift(self) -> None:
-        assert self.terms.shift
-        ranges = ranges_to_drop(self.terms.shift, self.tape.tokens, self._setting.vocabulary.bos)
-        self._setting.memory.erase(self.tape, ranges, shift=True)
+        assert self.config.overflow
+        ranges = ranges_to_drop(
+            self.config.overflow, self.tape.tokens, self.workspace.vocabulary.bos
+        )
+        self.workspace.memory.erase(self.tape, ranges, shift=True)
         count = sum(end - start for start, end in ranges)
         self.dropped += count
         self.tape.meter.shifted_tokens += count
@@ -156,4 +161,4 @@ class Job(Generic[_R]):
 
     def _need_last_logits(self) -> None:
         if not self.tape.pending:
-            self._setting.memory.rewind(self.tape, len(self.tape.tokens) - 1)
+            self.workspace.memory.rewind(self.tape, len(self.tape.tokens) - 1)

@@ -25,10 +25,8 @@ class Delivery(NamedTuple):
 
 
 class Steering(Generation):
-    """Posts a `Delivery` for each `pull`. With `yields_end`, an end token is one too."""
+    """Posts a `Delivery` for each `pull`."""
 
-    streaming = True
-    yields_end = False
     # When it last handed over a token, and for how many more its reader is not waited for.
     delivered_at = 0.0
     tardy = 0
@@ -83,14 +81,11 @@ class Steering(Generation):
 
     def _expect_rollback(self) -> None:
         """An answer is what users erase most, to try again."""
-        if self._setting.memory.may_stick(self.tape.computed):
-            self._setting.memory.checkpoint(self.tape)
+        if self.workspace.memory.may_stick(self.tape.computed):
+            self.workspace.memory.checkpoint(self.tape)
 
     def _wants_token(self) -> bool:
         return self._pulled
-
-    def _keeps_end_token(self) -> bool:
-        return self.yields_end
 
     def _deliver(self, choice: Choice, logprob: TokenLogprob | None, forced: bool) -> None:
         self._pulled, self._unsettled, self._forced = False, (choice.token,), forced
@@ -101,13 +96,13 @@ class Steering(Generation):
         tokens, self._unsettled = self._unsettled, ()
         for token in tokens:
             self._settle(token, self._forced)
-        if not self._forced and self._setting.vocabulary.end_tokens.intersection(tokens):
+        if not self._forced and self.workspace.vocabulary.end_tokens.intersection(tokens):
             self._finish("stop")
 
     def _take_back(self) -> None:
         self._drop_draft()
         if count := len(self._unsettled):
             length = len(self.tape.tokens)
-            self._setting.memory.erase(self.tape, [(length - count, length)])
+            self.workspace.memory.erase(self.tape, [(length - count, length)])
             del self.output[-count:]
         self._unsettled = ()

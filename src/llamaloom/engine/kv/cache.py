@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from llamaloom.engine.kv.memory import Memory
 from llamaloom.engine.kv.recurrence import Recurrence
-from llamaloom.engine.kv.tape import Key, Tape
+from llamaloom.engine.kv.tape import CacheKey, Tape
 from llamaloom.engine.kv.trie import Trie, common_length
 
 _WORTH_PARKING = 16
@@ -42,9 +42,9 @@ class PrefixCache:
         self.recurrence = Recurrence()
         self._memory = memory
         self._byte_limit = byte_limit
-        self._tries: dict[Key, Trie[Tape]] = {}
+        self._tries: dict[CacheKey, Trie[Tape]] = {}
 
-    def find(self, key: Key, tokens: list[int], running: Iterable[Tape] = ()) -> Hit:
+    def find(self, key: CacheKey, tokens: list[int], running: Iterable[Tape] = ()) -> Hit:
         """The best source, cached or running, for the state of `tokens`."""
         best, length, worth, branch = None, 0, 0.0, 0
         for tape in running:

@@ -29,11 +29,11 @@ class Shift:
         checks.function("strategy", self.strategy)
 
 
-def shift_policy(overflow: object) -> Shift | None:
+def shift_policy(name: str, overflow: object) -> Shift | None:
     """Read an `overflow=` argument. None means that overflow raises."""
     if isinstance(overflow, Shift):
         return overflow
-    return Shift() if checks.one_of("overflow", overflow, ("raise", "shift")) == "shift" else None
+    return Shift() if checks.one_of(name, overflow, ("raise", "shift")) == "shift" else None
 
 
 def ranges_to_drop(policy: Shift, tokens: list[int], bos: int | None) -> list[Range]:

@@ -11,7 +11,7 @@ from llamaloom.stats import Meter
 from llamaloom.vocabulary import Logits
 
 
-class Key(NamedTuple):
+class CacheKey(NamedTuple):
     """State is shared only between tapes with the same key."""
 
     adapters: Adapters = ()
@@ -34,7 +34,7 @@ class Tape:
     """
 
     tokens: list[int] = field(default_factory=list)
-    key: Key = field(default_factory=Key)
+    key: CacheKey = field(default_factory=CacheKey)
     limits: Checkpoints = field(default_factory=Checkpoints)
     computed: int = 0
     slot: int | None = None
@@ -51,6 +51,8 @@ class Tape:
     used_at: int = 0
     # Whether a request is known to be coming back for it.
     awaited: bool = False
+    # Set by the user's thread, so that commands already posted for it are refused.
+    closed: bool = False
     meter: Meter = field(default_factory=Meter)
 
     @property

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import math
+import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llamaloom import checks
+from llamaloom.checks import option
 from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.engine.sampling.penalties import Dry, penalise_counts, penalise_repeats
 from llamaloom.errors import GrammarError, InputError, ModelError
@@ -35,25 +37,41 @@ class Xtc:
         checks.number("xtc threshold", self.threshold, 0, 1)
 
 
+def _window(name: str, value: Any) -> Any:
+    return value if value == "output" else checks.integer(name, value, 0)
+
+
+def _settings(name: str, value: Any, kind: type) -> Any:
+    if isinstance(value, bool):
+        return kind() if value else None
+    if not isinstance(value, kind):
+        raise InputError(f"{name} must be True or a {kind.__name__}(...), not {value!r:.80}.")
+    return value
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """Checked options. The functions are asked at each token, and return checked ids."""
 
-    seed: int = 0
-    temperature: float = 0.0
-    top_k: int = 40
-    top_p: float = 0.95
-    min_p: float = 0.0
-    repeat_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    penalty_window: int | Literal["output"] = 64
+    seed: int | None = option(None, checks.integer, -(1 << 63), (1 << 64) - 1)
+    temperature: float = option(0.0, checks.number, 0)
+    top_k: int = option(40, checks.integer, 0)
+    top_p: float = option(0.95, checks.number, 0, 1)
+    min_p: float = option(0.0, checks.number, 0, 1)
+    repeat_penalty: float = option(1.0, checks.number, 0.001, 1000)
+    presence_penalty: float = option(0.0, checks.number, -1e6, 1e6)
+    frequency_penalty: float = option(0.0, checks.number, -1e6, 1e6)
+    penalty_window: int | Literal["output"] = option(64, _window)
+    dry: Dry | None = option(None, _settings, Dry)
+    xtc: Xtc | None = option(None, _settings, Xtc)
     penalty_tokens: Callable[[], Sequence[int]] | None = None
-    dry: Dry | None = None
-    xtc: Xtc | None = None
     bias: Callable[[], Mapping[int, float]] | None = None
     banned: tuple[int, ...] = ()
     processor: LogitsProcessor | None = None
+
+    def seeded(self) -> Sampling:
+        """With a seed drawn afresh, unless it has one. 53 bits survive JSON."""
+        return replace(self, seed=secrets.randbits(53)) if self.seed is None else self
 
 
 class Choice(NamedTuple):
@@ -212,6 +230,6 @@ def _softmax(logits: Logits, temperature: float = 1.0) -> _Floats:
     return np.asarray(weights, np.float64)
 
 
-def _uniform(seed: int, position: int, purpose: str) -> float:
+def _uniform(seed: int | None, position: int, purpose: str) -> float:
     digest = hashlib.blake2b(f"{seed} {position} {purpose}".encode(), digest_size=6).digest()
     return int.from_bytes(digest, "little") / (1 << 48)

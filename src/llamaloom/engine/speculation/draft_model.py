@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from llamaloom.engine.backend import Backend
 from llamaloom.engine.kv.checkpoints import Checkpoints
 from llamaloom.engine.kv.memory import Memory
-from llamaloom.engine.kv.tape import Key, Tape
+from llamaloom.engine.kv.tape import CacheKey, Tape
 from llamaloom.engine.kv.trie import common_length
 from llamaloom.engine.sampling.sampler import log_normaliser
 from llamaloom.engine.speculation.throttle import StepCosts
@@ -80,7 +80,7 @@ class DraftModel:
         if tape is None or tape.slot is None:
             if not (memory.has_slot or self._evict(busy)):
                 return None
-            key = Key(salt=target.key.salt)
+            key = CacheKey(salt=target.key.salt)
             tape = self._tapes[owner] = Tape(key=key, limits=_CHECKPOINTS)
             peers = [peer for peer in memory.residents.values() if peer.key == key]
             if peers:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, TypeAlias
 
 from llamaloom import checks
 from llamaloom.engine.jobs.generation import Drafter
@@ -29,6 +30,20 @@ class Predictor(Protocol):
 
     def predict(self, tokens: list[int], limit: int) -> list[int]:
         """Up to `limit` tokens that are likely to follow `tokens`."""
+
+
+Speculate: TypeAlias = Literal["auto"] | bool | Predictor
+
+
+def checked_speculate(name: str, value: Any) -> Any:
+    """Read a `speculate=` argument, as "auto", False or a predictor."""
+    if value is False or callable(getattr(value, "predict", None)):
+        return value
+    if value is True or (isinstance(value, str) and value == "auto"):
+        return "auto"
+    raise InputError(
+        f'{name} must be "auto", False or an object with predict(tokens, limit), not {value!r:.80}.'
+    )
 
 
 class UserDrafter(Drafter):
@@ -63,8 +78,9 @@ class AutoDrafter(Drafter):
     costs no knowledge.
     """
 
-    def __init__(self, history: History, rates: HitRates, style: object) -> None:
-        self._history = history
+    def __init__(self, history: Callable[[], History], rates: HitRates, style: object) -> None:
+        self._find_history = history
+        self._history: History | None = None
         self._rates = rates
         self._style = style
         self._matcher: SuffixMatcher | None = None
@@ -72,6 +88,8 @@ class AutoDrafter(Drafter):
         self._expected: list[int] = []
 
     def reset(self, tokens: list[int]) -> None:
+        if self._history is None:
+            self._history = self._find_history()
         # Built on first use, so that a request in the queue costs no time or memory.
         self._matcher, self._tokens, self._expected = None, list(tokens), []
 
@@ -90,7 +108,7 @@ class AutoDrafter(Drafter):
         matcher.extend([token])
 
     def stop(self, output: list[int]) -> None:
-        if output:
+        if output and self._history is not None:
             self._history.add(output)
 
     def expect(self, draft: list[int]) -> None:
@@ -118,6 +136,7 @@ class AutoDrafter(Drafter):
 
     def _built(self) -> SuffixMatcher:
         if self._matcher is None:
+            assert self._history is not None
             self._matcher = SuffixMatcher(self._history)
             self._matcher.extend(self._tokens, output=False)
             self._tokens = []

@@ -6,7 +6,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
-from llamaloom.engine.jobs.generation import Generation
+from llamaloom.engine.jobs.generation import Generation, GenerationConfig
 from llamaloom.engine.kv.memory import Memory
 from llamaloom.engine.kv.tape import Tape
 from llamaloom.engine.speculation.draft_model import Decode, DraftModel
@@ -29,15 +29,10 @@ class Speculator:
         self._histories: OrderedDict[str, History] = OrderedDict()
         self._undo_seconds = 0.0
 
-    def drafter(self, job: Generation) -> AutoDrafter:
-        """The built-in drafter for `job`. Each cache salt has a history of its own."""
-        salt = job.terms.key.salt
-        history = self._histories.setdefault(salt, History())
-        self._histories.move_to_end(salt)
-        if len(self._histories) > _HISTORIES:
-            self._histories.popitem(last=False)
-        style = (job.plan.sampling.temperature > 0, job.plan.constraint is not None)
-        return AutoDrafter(history, self._rates, style)
+    def auto_drafter(self, salt: str, generation: GenerationConfig) -> AutoDrafter:
+        """The built-in drafter for a generation. Any thread may ask for one."""
+        style = (generation.sampling.temperature > 0, generation.constraint is not None)
+        return AutoDrafter(lambda: self._history(salt), self._rates, style)
 
     def forget(self) -> None:
         """Drop the history of outputs."""
@@ -75,6 +70,14 @@ class Speculator:
             start = time.perf_counter()
             tape.undo = self._memory.point(tape)
             self._undo_seconds = time.perf_counter() - start
+
+    def _history(self, salt: str) -> History:
+        """Each cache salt has a history of its own."""
+        history = self._histories.setdefault(salt, History())
+        self._histories.move_to_end(salt)
+        if len(self._histories) > _HISTORIES:
+            self._histories.popitem(last=False)
+        return history
 
     def _offer(
         self, job: Generation, drafter: AutoDrafter, limit: int

@@ -102,7 +102,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return {
             "model_num_parameters": model.info.parameters,
             "model_dtype": model.info.description,
-            "model_sha": fingerprint(model._gguf),
+            "model_sha": fingerprint(model._weights.gguf),
             "context_size": self.max_length,
         }
 

@@ -2,51 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from contextlib import closing, nullcontext
 
 from llamaloom import checks
-from llamaloom.api import sizing
 from llamaloom.engine.speculation.draft_model import DraftModel
 from llamaloom.errors import ModelError
 from llamaloom.native.vocabulary import NativeVocabulary
-
-if TYPE_CHECKING:
-    from llamaloom.api.model import Model
+from llamaloom.runtime import sizing
+from llamaloom.runtime.config import ContextConfig, LoadConfig
+from llamaloom.runtime.weights import Weights
 
 _SIZE_TOLERANCE = 128
 _FIRST_COMPARED = 5
-_INHERITED = ("batch_size", "flash_attention", "check_memory")
 
 
-def open_draft(
-    target: Model, options: Mapping[str, Any], context_size: int, sequences: int
-) -> DraftModel:
-    """Open `options["draft"]`. Its native context keeps its weights alive."""
-    confidence = checks.number("draft_confidence", options.get("draft_confidence", 0.6), 0, 1)
-    largest = checks.integer(
-        "draft_context_size", options.get("draft_context_size", context_size), 2
+def open_draft(target: Weights, config: ContextConfig, context_size: int) -> DraftModel:
+    """Open `config.draft`. Its native context keeps its weights alive."""
+    confidence = checks.number("draft_confidence", config.draft_confidence, 0, 1)
+    if config.draft_context_size is not None:
+        context_size = checks.integer("draft_context_size", config.draft_context_size, 2)
+    own = ContextConfig(
+        context_size=(2, context_size),
+        sequences=config.sequences,
+        batch_size=config.batch_size,
+        flash_attention=config.flash_attention,
+        check_memory=config.check_memory,
     )
-    source, kind = options["draft"], type(target)
-    source = getattr(source, "_model", source)
-    with nullcontext(source) if isinstance(source, kind) else kind(source) as model:
-        if fault := disagreement(target._native.vocabulary, model._native.vocabulary):
+    given, loading = config.draft, LoadConfig(kernels=target.config.kernels)
+    loaded = isinstance(given, Weights)
+    with nullcontext(given) if loaded else closing(Weights(given, loading)) as draft:
+        if fault := disagreement(target.vocabulary, draft.vocabulary):
             raise ModelError(
-                f"{model.info.path.name} cannot draft for {target.info.path.name}: {fault}. "
+                f"{draft.info.path.name} cannot draft for {target.info.path.name}: {fault}. "
                 "Use a smaller model of the same family."
             )
-        inherited = {name: options[name] for name in _INHERITED if name in options}
-        sized = sizing.create(
-            model, {**inherited, "context_size": (2, largest)}, sequences, sequences + 1
-        )
+        sized = sizing.create(draft, own, config.sequences + 1)
     return DraftModel(
         sized.backend,
         context_size=sized.context_size,
-        vocabulary_size=model.info.vocabulary_size,
+        vocabulary_size=draft.info.vocabulary_size,
         target_size=target.info.vocabulary_size,
         confidence=confidence,
-        weight=model.info.size / target.info.size,
+        weight=draft.info.size / target.info.size,
     )
 
 

@@ -1,0 +1,115 @@
+"""The checked options of weights, of a context and of an encoder, with their defaults."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llamaloom import checks
+from llamaloom.checks import option
+from llamaloom.engine.cpu.threads import Claim
+from llamaloom.engine.dispatch import Dispatch, checked_dispatch
+from llamaloom.engine.scheduler import Policy, checked_policy, fair
+from llamaloom.errors import InputError
+from llamaloom.models.memory import CACHE_TYPES
+from llamaloom.models.progress import OnProgress
+from llamaloom.native.context import MAX_SLOTS
+from llamaloom.native.model import SPLIT_MODES
+
+MAX_CELLS = 1 << 24
+OnClose = Callable[[], object]
+
+
+def _layers(name: str, value: Any) -> int | None:
+    if isinstance(value, str):
+        return None if checks.one_of(name, value, ("auto", "all")) == "auto" else -1
+    return checks.integer(name, value, -1)
+
+
+def _shares(name: str, value: Any) -> tuple[float, ...]:
+    if isinstance(value, str) or not isinstance(value, Sequence):
+        raise InputError(f"{name} must be a list of shares, not {value!r:.80}.")
+    return tuple(checks.number(f"A share in {name}", share, 0) for share in value)
+
+
+def _size_range(name: str, value: Any) -> tuple[int, int] | None:
+    if isinstance(value, str):
+        checks.one_of(name, value, ("auto",))
+        return None
+    if isinstance(value, range):
+        value = (value.start, value.stop - 1)
+    bounds = value if isinstance(value, tuple | list) else (value, value)
+    if len(bounds) != 2:
+        raise InputError(f'{name} must be a number, (min, max) or "auto", not {value!r:.80}.')
+    smallest = checks.integer(name, bounds[0], 2)
+    return smallest, checks.integer(f"The largest {name}", bounds[1], smallest)
+
+
+def _pool_size(name: str, value: Any) -> int | None:
+    return None if value == "auto" else checks.integer(name, value, 2, MAX_CELLS)
+
+
+def _cache_type(name: str, value: Any) -> str:
+    value = value.lower() if isinstance(value, str) else value
+    return checks.one_of(name, value, (*CACHE_TYPES, "dominant"))
+
+
+def _threads(_: str, value: Any) -> tuple[int, int]:
+    claim = Claim(value)
+    return claim.ideal, claim.minimum
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadConfig:
+    """How weights are loaded. `gpu_layers` is None for as many as fit, and -1 for all."""
+
+    gpu_layers: int | None = option(None, _layers)
+    mmap: bool = option(True, checks.flag)
+    mlock: bool = option(False, checks.flag)
+    split_mode: str = option("layer", checks.one_of, SPLIT_MODES)
+    tensor_split: tuple[float, ...] = option((), _shares)
+    main_gpu: int = option(0, checks.integer, 0, 1 << 10)
+    cpu_experts: bool = option(False, checks.flag)
+    kernels: bool = option(True, checks.flag)
+    on_progress: OnProgress | None = option(None, checks.function)
+    vocab_only: bool = False
+    check_memory: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContextConfig:
+    """How a context is made. None leaves the choice to `sizing`, or to llama.cpp."""
+
+    context_size: tuple[int, int] | None = option(None, _size_range)
+    pool_size: int | None = option(None, _pool_size)
+    sequences: int = option(4, checks.integer, 1, MAX_SLOTS)
+    batch_size: int = option(512, checks.integer, 1, 1 << 16)
+    threads: tuple[int, int] | None = option(None, _threads)
+    flash_attention: bool | None = option(None, checks.flag)
+    key_type: str = option("f16", _cache_type)
+    value_type: str = option("f16", _cache_type)
+    full_window: bool = option(False, checks.flag)
+    track_performance: bool = option(False, checks.flag)
+    batching: Policy = option(fair, checked_policy)
+    dispatch: Dispatch = option("immediate", checked_dispatch)
+    check_memory: bool = True
+    retries: int = option(16, checks.integer, 0)
+    shrink: float = option(0.16, checks.number, 0, 0.99)
+    lora: Any = ()
+    # A source, or the `Weights` of a model that is loaded.
+    draft: Any = option(None, lambda _, model: getattr(model, "_weights", model))
+    draft_confidence: float = 0.6
+    draft_context_size: int | None = None
+    on_close: OnClose | None = option(None, checks.function)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderConfig:
+    """How an encoder engine is made. None stands for what suits the model and the device."""
+
+    max_length: int | str | None = None
+    batch_size: int | None = option(None, checks.integer, 1, 8192)
+    threads: tuple[int, int] | None = option(None, _threads)
+    check_memory: bool = True
+    on_close: OnClose | None = option(None, checks.function)

@@ -1,0 +1,77 @@
+"""Assembles an engine from weights and a `ContextConfig`."""
+
+from __future__ import annotations
+
+import copy
+import importlib.metadata
+import sys
+from contextlib import ExitStack
+
+from llamaloom.engine.batcher import Batcher
+from llamaloom.engine.cpu.threads import Claim
+from llamaloom.engine.decoder import Decoder
+from llamaloom.engine.engine import Engine
+from llamaloom.engine.jobs.job import Workspace
+from llamaloom.engine.kv.memory import Memory
+from llamaloom.engine.kv.statefile import Identity
+from llamaloom.engine.kv.tape import CacheKey
+from llamaloom.engine.speculation.speculator import Speculator
+from llamaloom.models.inspection import fingerprint
+from llamaloom.runtime import sizing
+from llamaloom.runtime.config import ContextConfig
+from llamaloom.runtime.drafting import open_draft
+from llamaloom.runtime.weights import Weights
+from llamaloom.stats import Stats
+
+
+class Runtime:
+    """A running engine, and what is needed to make jobs for it.
+
+    Slots beyond `config.sequences` hold cached prefixes. `key` has the context's own adapters.
+    """
+
+    def __init__(
+        self, weights: Weights, config: ContextConfig, slots: int, max_queue: int, cache_bytes: int
+    ) -> None:
+        self.weights = weights
+        self.vocabulary = weights.vocabulary
+        self.sequences = config.sequences
+        with ExitStack() as undo:
+            sized = sizing.create(weights, config, slots)
+            undo.callback(sized.backend.close)
+            self.backend, self.params = sized.backend, sized.params
+            self.context_size = size = sized.context_size
+            self.key = CacheKey(weights.adapters.resolve(config.lora))
+            draft = None if config.draft is None else open_draft(weights, config, size)
+            undo.pop_all()
+        self.workspace = Workspace(Memory(sized.backend), self.vocabulary, size)
+        batcher = Batcher(
+            self.workspace,
+            Decoder(Claim(config.threads), self.workspace.stats),
+            Speculator(self.workspace.memory, draft),
+            max_running=config.sequences,
+            cache_bytes=cache_bytes,
+            policy=config.batching,
+        )
+        batcher.report()
+        self.engine = Engine(batcher, config.sequences + max_queue, config.dispatch)
+
+    def stats(self) -> Stats:
+        """A copy of the counts."""
+        return copy.deepcopy(self.workspace.stats)
+
+    def identity(self, key: CacheKey) -> Identity:
+        """What saved state must match. The first call reads all the weights."""
+        params = self.params
+        model = {
+            "weights": fingerprint(self.weights.gguf),
+            "adapters": sorted([fingerprint(one._info), scale] for one, scale in key.adapters),
+            "key_type": params.key_type,
+            "value_type": params.value_type,
+        }
+        engine = {
+            "version": f"{self.backend.version} {importlib.metadata.version('llama-cpp-python')}",
+            "flash_attention": params.flash_attention,
+            "byte_order": sys.byteorder,
+        }
+        return Identity(model, engine, self.vocabulary.size, self.context_size)
