@@ -16,6 +16,6 @@ def require(extra: str, *modules: str) -> None:
     for module in modules:
         if find_spec(module) is None:
             raise MissingExtraError(
-                f"This needs {module}, which is not installed. "
-                f'Run: pip install "llamaloom[{extra}]"'
+                f"This needs {module}, which is not installed.",
+                remedy=f'Run: pip install "llamaloom[{extra}]"',
             )

@@ -1,3 +1,4 @@
+import pickle
 from contextlib import nullcontext
 
 import numpy as np
@@ -153,3 +154,12 @@ def test_a_pool_that_cannot_grow_fails_the_request_and_not_the_process(
     with pytest.raises(ll.InsufficientMemoryError) if failures == 2 else nullcontext():
         assert llm.complete(noise(9, 1), max_tokens=1).tokens
     llm.clear_cache()
+
+
+def test_an_error_has_its_cause_and_its_remedy_apart(new_llm):
+    with pytest.raises(ll.ContextOverflowError) as caught:
+        new_llm(context_size=64).complete(noise(70))
+    for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+        assert error.cause == "The prompt has 70 tokens but the context holds 64."
+        assert error.remedy == 'Raise context_size or pass overflow="shift".'
+        assert str(error) == f"{error.cause} {error.remedy}"

@@ -169,7 +169,7 @@ def model_for(source: Any, options: Mapping[str, Any]) -> Iterator[tuple[Model, 
     if isinstance(source, Model | AsyncModel):
         if late := sorted(load.keys() - {"on_progress"}):
             raise InputError(
-                f"{late[0]} cannot change a Model that is loaded. Pass it to Model(...)."
+                f"{late[0]} cannot change a Model that is loaded.", remedy="Pass it to Model(...)."
             )
         yield source._open, False
         return

@@ -77,8 +77,8 @@ class Requests:
         names = ("fim_pre", "fim_suf", "fim_mid")
         if not all(name in vocabulary.special for name in names):
             raise ModelError(
-                f"{self.runtime.weights.info.path.name} has no fill-in-the-middle tokens. "
-                "Use a code model that was trained for infill, or use complete."
+                f"{self.runtime.weights.info.path.name} has no fill-in-the-middle tokens.",
+                remedy="Use a code model that was trained for infill, or use complete.",
             )
         before, after, middle = (vocabulary.special[name] for name in names)
         start = vocabulary.tokenize("", add_bos=vocabulary.adds_bos)
@@ -131,7 +131,7 @@ class Requests:
         special: bool = False,
     ) -> PreparedRequest:
         if not tokens:
-            raise InputError("The prompt is empty. Give at least one token.")
+            raise InputError("The prompt is empty.", remedy="Give at least one token.")
         if config.job.overflow is None and len(tokens) >= self.runtime.context_size:
             raise overflow_error(len(tokens), self.runtime.context_size, generating=True)
         ask = None if constraint is None else lambda: constraint

@@ -83,9 +83,9 @@ def result_of(
     if outcome.reason == "full" and full_is_error:
         raise ContextOverflowError(
             f"The context holds {size:,} tokens, and is full after a prompt of "
-            f"{size - count:,} and {count:,} generated. "
-            'Raise context_size or pass overflow="shift".',
+            f"{size - count:,} and {count:,} generated.",
             result,
+            remedy='Raise context_size or pass overflow="shift".',
         )
     if parser and parser.incomplete:
         raise _incomplete("A tool call", outcome, result)
@@ -102,11 +102,10 @@ def result_of(
 
 
 def _incomplete(what: str, outcome: Outcome, result: Result) -> IncompleteError:
-    cause = {
-        "stop": f"the stop string {outcome.stop!r}. Leave that one out",
-        "length": "max_tokens. Raise max_tokens",
-        "full": "the end of the context. Raise context_size",
+    cause, remedy = {
+        "stop": (f"the stop string {outcome.stop!r}", "Leave that one out."),
+        "length": ("max_tokens", "Raise max_tokens."),
+        "full": ("the end of the context", "Raise context_size."),
     }[outcome.reason]
-    return IncompleteError(
-        f"{what} was cut off after {len(outcome.tokens):,} tokens by {cause}.", result
-    )
+    message = f"{what} was cut off after {len(outcome.tokens):,} tokens by {cause}."
+    return IncompleteError(message, result, remedy=remedy)

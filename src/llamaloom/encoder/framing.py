@@ -39,7 +39,7 @@ class Framer:
         elif isinstance(given, Iterable) and not isinstance(given, bytes | dict | set):
             tokens = self._vocabulary.checked(given)
             if not tokens:
-                raise InputError(f"{name} has no token ids. Give it at least one.")
+                raise InputError(f"{name} has no token ids.", remedy="Give it at least one.")
         else:
             raise InputError(f"{name} must be text or a list of token ids, not {given!r:.80}.")
         if len(tokens) <= self.limit:
@@ -75,7 +75,8 @@ class Framer:
             if not first and not second:
                 raise ContextOverflowError(
                     f"The model's rerank template leaves no room for text in {self.limit:,} "
-                    "tokens. Raise max_length."
+                    "tokens.",
+                    remedy="Raise max_length.",
                 )
             texts = (self._vocabulary.detokenize(ids) for ids in (first, second))
             tokens = self._render(*(text.decode(errors="ignore") for text in texts))
@@ -93,8 +94,8 @@ class Framer:
 
     def _overflow(self, name: str, length: int) -> ContextOverflowError:
         return ContextOverflowError(
-            f"{name} has {length:,} tokens but the limit is {self.limit:,}. "
-            "Split it, or pass truncate=True."
+            f"{name} has {length:,} tokens but the limit is {self.limit:,}.",
+            remedy="Split it, or pass truncate=True.",
         )
 
 
@@ -112,7 +113,8 @@ def _split_template(template: str, vocabulary: NativeVocabulary) -> list[str | i
     """The template's control tokens, and the text between them."""
     if set(_FIELD.findall(template)) != {"query", "document"}:
         raise ModelError(
-            "The model's rerank template lacks {query} or {document}. Convert the model again."
+            "The model's rerank template lacks {query} or {document}.",
+            remedy="Convert the model again.",
         )
     controls = vocabulary.control_tokens
     used = sorted((text for text in controls if text and text in template), key=len, reverse=True)

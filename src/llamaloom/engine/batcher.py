@@ -289,13 +289,14 @@ def _guarded(job: Job[Any], action: Callable[..., object], *args: Any) -> None:
 
 def _timeout_error() -> RequestTimeoutError:
     return RequestTimeoutError(
-        "The request ran past its timeout, which includes time in the queue. "
-        "Raise timeout, or lower max_tokens or the load."
+        "The request ran past its timeout, which includes time in the queue.",
+        remedy="Raise timeout, or lower max_tokens or the load.",
     )
 
 
 def _no_room_error(cells: int) -> InsufficientMemoryError:
     return InsufficientMemoryError(
         f"The pool of {cells:,} cells has no room for this request, and memory ran out when it "
-        "tried to grow. Lower context_size, or free some memory."
+        "tried to grow.",
+        remedy="Lower context_size, or free some memory.",
     )

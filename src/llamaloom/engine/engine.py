@@ -45,8 +45,8 @@ class Engine(Loop):
         if len(unfinished) > self._capacity and job in list(unfinished)[self._capacity :]:
             del unfinished[job]
             raise OverloadedError(
-                f"{self._capacity:,} requests are running or queued, which is the limit. "
-                "Try again later, raise max_queue, or use map, which paces itself."
+                f"{self._capacity:,} requests are running or queued, which is the limit.",
+                remedy="Try again later, raise max_queue, or use map, which paces itself.",
             )
 
         def add() -> None:

@@ -66,7 +66,8 @@ def check_may_block() -> None:
     if on_engine_thread():
         raise StateError(
             "A blocking call was made from a predictor, policy or sampling function. These run on "
-            "the engine's thread, which cannot wait for itself. Make the call from your own thread."
+            "the engine's thread, which cannot wait for itself.",
+            remedy="Make the call from your own thread.",
         )
 
 

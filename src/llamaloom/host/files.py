@@ -50,6 +50,6 @@ def require_space(folder: Path, needed: int, purpose: str) -> None:
     free = shutil.disk_usage(folder).free
     if needed > free:
         raise ModelError(
-            f"{purpose} needs {format_bytes(needed)}, but {folder} has {format_bytes(free)} free. "
-            "Make room, or set LLAMALOOM_CACHE to a folder on another disk."
+            f"{purpose} needs {format_bytes(needed)}, but {folder} has {format_bytes(free)} free.",
+            remedy="Make room, or set LLAMALOOM_CACHE to a folder on another disk.",
         )

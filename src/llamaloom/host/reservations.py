@@ -67,7 +67,8 @@ def _require(what: str, kind: str, needed: int, available: int, remedy: str) -> 
     if needed > available:
         raise InsufficientMemoryError(
             f"{what} needs about {format_bytes(needed)} of {kind}, but "
-            f"{format_bytes(available)} is available. {remedy}".strip()
+            f"{format_bytes(available)} is available.",
+            remedy=remedy,
         )
 
 

@@ -128,8 +128,8 @@ class Entry:
                 on_progress(Progress("download", name, 0, 0))
             except OSError as error:
                 raise ModelError(
-                    f"The cache at {cache_root()} cannot be written: {error.strerror or error}. "
-                    "Set LLAMALOOM_CACHE to a folder that can."
+                    f"The cache at {cache_root()} cannot be written: {error.strerror or error}.",
+                    remedy="Set LLAMALOOM_CACHE to a folder that can.",
                 ) from error
         try:
             # Only a killed process leaves these behind.

@@ -38,8 +38,8 @@ def fetch(source: LocalSource | HubSource, *, quantize: Quantize, on_progress: O
         if error.errno not in _DISK_REMEDIES:
             raise
         raise ModelError(
-            f"The model could not be brought into the cache at {cache_root()}: {error}. "
-            f"{_DISK_REMEDIES[error.errno]}, or set LLAMALOOM_CACHE to another folder."
+            f"The model could not be brought into the cache at {cache_root()}: {error}.",
+            remedy=f"{_DISK_REMEDIES[error.errno]}, or set LLAMALOOM_CACHE to another folder.",
         ) from error
     first = source.path.with_name(shard_names(source.path.name)[0])
     return first if os.path.exists(first) else source.path
@@ -84,7 +84,8 @@ def _download_gguf(
             read_header(path)
         except ModelError as error:
             path.unlink()
-            raise ModelError(str(error).replace(str(path), f"{repo}/{name}")) from None
+            cause = error.cause.replace(str(path), f"{repo}/{name}")
+            raise ModelError(cause, remedy=error.remedy) from None
         entry.downloaded(name).parent.mkdir(parents=True, exist_ok=True)
         path.replace(entry.downloaded(name))
     return entry.downloaded(shards[0])

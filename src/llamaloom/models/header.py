@@ -48,7 +48,7 @@ def read_header(path: Path) -> Header:
     """Parse `path`, or raise `ModelError` with what is wrong with it."""
     try:
         if path.exists() and not path.is_file():
-            raise ModelError(f"{path} is not a regular file. Name a GGUF file.")
+            raise ModelError(f"{path} is not a regular file.", remedy="Name a GGUF file.")
         with path.open("rb") as file:
             start = file.read(512)
             if not start.startswith(b"GGUF"):
@@ -56,7 +56,7 @@ def read_header(path: Path) -> Header:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return _Parser(path, data).header()
     except FileNotFoundError:
-        raise ModelError(f"{path} does not exist. Check the path.") from None
+        raise ModelError(f"{path} does not exist.", remedy="Check the path.") from None
     except OSError as error:
         raise ModelError(f"{path} cannot be read: {error.strerror or error}.") from error
 
@@ -114,7 +114,9 @@ class _Parser:
 
     def _check_version(self, version: int) -> None:
         if version and not version & 0xFFFF:
-            raise ModelError(f"{self._path} is a big-endian GGUF. Get a little-endian one.")
+            raise ModelError(
+                f"{self._path} is a big-endian GGUF.", remedy="Get a little-endian one."
+            )
         if version not in (2, 3):
             raise ModelError(
                 f"{self._path} is GGUF version {version}, but only 2 and 3 can be read. "
@@ -133,7 +135,7 @@ class _Parser:
             position = end + -size % alignment
         if tensors and end > self._size:
             raise ModelError(
-                f"{self._path} is cut short: it has {self._size:,} of {end:,} bytes. {_AGAIN}"
+                f"{self._path} is cut short: it has {self._size:,} of {end:,} bytes.", remedy=_AGAIN
             )
         return tuple(tensors)
 
@@ -147,7 +149,8 @@ class _Parser:
         if code not in BY_CODE:
             raise ModelError(
                 f"{self._path} stores {name[:80]!r} as type {code}, which this engine does not "
-                "have. Use another quantization of the model."
+                "have.",
+                remedy="Use another quantization of the model.",
             )
         kind = BY_CODE[code]
         if shape[-1] % kind.block or math.prod(size or 1 for size in shape) >= 2**62:
@@ -219,7 +222,8 @@ class _Parser:
         if count * least_bytes > self._size - self._at:
             raise ModelError(
                 f"{self._path} is cut short or damaged: it declares {count:,} {what}, "
-                f"more than its {self._size:,} bytes can hold. {_AGAIN}"
+                f"more than its {self._size:,} bytes can hold.",
+                remedy=_AGAIN,
             )
         return count
 
@@ -231,9 +235,9 @@ class _Parser:
 
     def _cut_short(self) -> ModelError:
         return ModelError(
-            f"{self._path} is cut short or damaged: its header runs past its "
-            f"{self._size:,} bytes. {_AGAIN}"
+            f"{self._path} is cut short or damaged: its header runs past its {self._size:,} bytes.",
+            remedy=_AGAIN,
         )
 
     def _damaged(self, cause: str) -> ModelError:
-        return ModelError(f"{self._path} is damaged: {cause}. {_AGAIN}")
+        return ModelError(f"{self._path} is damaged: {cause}.", remedy=_AGAIN)

@@ -58,7 +58,7 @@ def download(
     """Bring the named files into `folder`, whole and checked, and say where each one lies."""
     remotes = [_describe(repo, name) for name in names]
     if len({remote.commit for remote in remotes}) > 1:
-        raise ModelError(f"{repo} changed while it was being read. Try again.")
+        raise ModelError(f"{repo} changed while it was being read.", remedy="Try again.")
     folder.mkdir(parents=True, exist_ok=True)
     paths = {remote.name: _place(folder, remote) for remote in remotes}
     total = sum(remote.size for remote in remotes)
@@ -88,7 +88,7 @@ def _describe(repo: str, name: str) -> _Remote:
         raise _explain(f"{repo}/{name}", error) from error
     if found.size is None or not found.etag:
         raise ModelError(
-            f"{_endpoint()} gave no size or ETag for {repo}/{name}. Check HF_ENDPOINT."
+            f"{_endpoint()} gave no size or ETag for {repo}/{name}.", remedy="Check HF_ENDPOINT."
         )
     return _Remote(name, url, found.size, found.etag, found.commit_hash)
 
@@ -129,7 +129,8 @@ def _fetch(repo: str, remote: _Remote, path: Path, report: Callable[[int], None]
                 if (wait := next(waits, None)) is None:
                     raise ModelError(
                         f"The download of {repo}/{remote.name} stopped at {file.tell():,} of "
-                        f"{remote.size:,} bytes: {error}. Try again, and it will resume."
+                        f"{remote.size:,} bytes: {error}.",
+                        remedy="Try again, and it will resume.",
                     ) from error
                 time.sleep(wait)
         size = file.tell()
@@ -178,12 +179,13 @@ def _explain(what: str, error: Exception) -> ModelError:
     if status in (401, 403, 404):
         return ModelError(
             f"{what} is not on disk, and the hub does not have it or will not give it "
-            f"(HTTP {status}). Check the name. For a private or gated model, accept its terms "
-            "and set HF_TOKEN."
+            f"(HTTP {status}).",
+            remedy="Check the name. For a private or gated model, accept its terms "
+            "and set HF_TOKEN.",
         )
     return ModelError(
-        f"{what} is not in the cache, and {_endpoint()} did not provide it: {_summary(error)}. "
-        "Check the network, or use a model that `llamaloom list` shows."
+        f"{what} is not in the cache, and {_endpoint()} did not provide it: {_summary(error)}.",
+        remedy="Check the network, or use a model that `llamaloom list` shows.",
     )
 
 

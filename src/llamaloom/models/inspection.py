@@ -87,7 +87,8 @@ class GGUFInfo:
         except (ValueError, NotImplementedError):
             raise ModelError(
                 f"{name} in {tensor.file} is of type {tensor.type}, which cannot be read as "
-                "float32. Use another quantization of the model."
+                "float32.",
+                remedy="Use another quantization of the model.",
             ) from None
         return np.asarray(values, np.float32).reshape(tensor.shape)
 
@@ -133,15 +134,16 @@ def _shard_paths(given: Path, header: Header) -> tuple[Path, ...]:
     paths = tuple(given.with_name(name) for name in shard_names(given.name))
     if len(paths) != count:
         raise ModelError(
-            f"{given} is one of {count!r} shards, but its name does not say so. "
-            "Give the shards their original names, such as model-00001-of-00003.gguf."
+            f"{given} is one of {count!r} shards, but its name does not say so.",
+            remedy="Give the shards their original names, such as model-00001-of-00003.gguf.",
         )
     missing = [path.name for path in paths if not path.exists()]
     if missing:
         raise ModelError(
             f"{len(missing)} of the model's {count} shards "
             f"{'is' if len(missing) == 1 else 'are'} missing from {given.parent}: "
-            f"{', '.join(missing[:5])}. Put all the shards in that folder."
+            f"{', '.join(missing[:5])}.",
+            remedy="Put all the shards in that folder.",
         )
     return paths
 
@@ -150,18 +152,23 @@ def _check_shards(paths: tuple[Path, ...], headers: list[Header], tensor_count: 
     remedy = "Download all the shards again from one source."
     for number, (path, header) in enumerate(zip(paths, headers, strict=True)):
         if [header.metadata.get(f"split.{key}") for key in ("no", "count")] != [number, len(paths)]:
-            raise ModelError(f"{path} does not fit as shard {number + 1} of {len(paths)}. {remedy}")
+            raise ModelError(
+                f"{path} does not fit as shard {number + 1} of {len(paths)}.", remedy=remedy
+            )
     declared = headers[0].metadata.get("split.tensors.count")
     if declared != tensor_count:
         raise ModelError(
-            f"The shards of {paths[0]} hold {tensor_count} tensors, not {declared!r}. {remedy}"
+            f"The shards of {paths[0]} hold {tensor_count} tensors, not {declared!r}.",
+            remedy=remedy,
         )
 
 
 def _check_unchanged(info: GGUFInfo) -> None:
     for path, before in zip(info.paths, info.stamps, strict=True):
         if not path.exists() or stamp(path) != before:
-            raise ModelError(f"{path} changed or was removed after it was opened. Open it again.")
+            raise ModelError(
+                f"{path} changed or was removed after it was opened.", remedy="Open it again."
+            )
 
 
 def _remembered_digest(path: Path) -> bytes:

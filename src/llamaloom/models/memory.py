@@ -78,7 +78,9 @@ def estimate(
     """
     for kind in (key_type, value_type):
         if kind not in CACHE_TYPES:
-            raise InputError(f"{kind!r} is not a cache type. Use one of {', '.join(CACHE_TYPES)}.")
+            raise InputError(
+                f"{kind!r} is not a cache type.", remedy=f"Use one of {', '.join(CACHE_TYPES)}."
+            )
     layers = read_layers(info)
     # The output counts as a layer, and is the first to go to the GPU.
     first_on_gpu = 0 if gpu_layers < 0 else max(len(layers) + 1 - gpu_layers, 0)

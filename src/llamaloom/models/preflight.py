@@ -32,23 +32,34 @@ def check_loadable(info: GGUFInfo, *, vocab_only: bool = False) -> None:
     """Raise `ModelError` unless the file is a model that is safe to hand to the engine."""
     path = info.paths[0]
     if info.metadata.get("general.type") == "adapter":
-        raise ModelError(f"{path} is an adapter, not a model. Pass it as `lora` with its model.")
+        raise ModelError(
+            f"{path} is an adapter, not a model.", remedy="Pass it as `lora` with its model."
+        )
     if info.architecture == "clip":
-        raise ModelError(f"{path} is an image or audio projector. Name the model beside it.")
+        raise ModelError(
+            f"{path} is an image or audio projector.", remedy="Name the model beside it."
+        )
     if info.metadata.get("tokenizer.ggml.model") == "llama" and info.lacks_byte_tokens:
         raise ModelError(
             f"{path} has a SentencePiece vocabulary without byte tokens, so the engine would "
-            f"abort on any character that it lacks. {_REMEDY}"
+            f"abort on any character that it lacks.",
+            remedy=_REMEDY,
         )
     if vocab_only:
         return
     if not info.tensors:
-        raise ModelError(f"{path} has no weights. To tokenize with it, pass vocab_only=True.")
+        raise ModelError(
+            f"{path} has no weights.", remedy="To tokenize with it, pass vocab_only=True."
+        )
     if any(tensor.offset % _ALIGNMENT for tensor in info.tensors):
-        raise ModelError(f"{path} does not align its tensors to {_ALIGNMENT} bytes. {_REMEDY}")
+        raise ModelError(
+            f"{path} does not align its tensors to {_ALIGNMENT} bytes.", remedy=_REMEDY
+        )
     for faults in (_layers, _heads, _outputs, _experts, _numbers):
         for fault in faults(info):
-            raise ModelError(f"{path} cannot be loaded: {info.architecture}.{fault}. {_REMEDY}")
+            raise ModelError(
+                f"{path} cannot be loaded: {info.architecture}.{fault}.", remedy=_REMEDY
+            )
 
 
 def _layers(info: GGUFInfo) -> Iterator[str]:

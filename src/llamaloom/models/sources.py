@@ -51,7 +51,8 @@ def parse_source(source: str | os.PathLike[str]) -> LocalSource | HubSource:
         hub = parse_hub(text)
         if hub is None:
             raise InputError(
-                f"{text!r} is not a hub name. Write org/repo, org/repo:TYPE or org/repo/file.gguf."
+                f"{text!r} is not a hub name.",
+                remedy="Write org/repo, org/repo:TYPE or org/repo/file.gguf.",
             )
         return hub
     # os.path, unlike Path, answers False for a name that is too long or not allowed.
@@ -63,15 +64,18 @@ def parse_source(source: str | os.PathLike[str]) -> LocalSource | HubSource:
         return LocalSource(Path(folder).absolute(), kind)
     if address := _ADDRESS.fullmatch(text):
         name = address[1] + unquote(address[2] or address[3] or "")
-        raise InputError(f"{text!r} is a web address. Write {name} instead.")
+        raise InputError(f"{text!r} is a web address.", remedy=f"Write {name} instead.")
     hub = parse_hub(text) if isinstance(source, str) else None
     if hub and not hub.repo.lower().endswith(".gguf") and not os.path.isdir(hub.repo):
         return hub
     if os.path.isfile(folder):
-        raise InputError(f"{folder} is a file, so :{kind} has nothing to pick. Leave it out.")
+        raise InputError(
+            f"{folder} is a file, so :{kind} has nothing to pick.", remedy="Leave it out."
+        )
     raise ModelError(
-        f"{text!r} does not exist. Name a GGUF file, a folder, or a hub model as org/repo, "
-        "org/repo:TYPE or org/repo/file.gguf."
+        f"{text!r} does not exist.",
+        remedy="Name a GGUF file, a folder, or a hub model as org/repo, "
+        "org/repo:TYPE or org/repo/file.gguf.",
     )
 
 
@@ -136,8 +140,8 @@ def choose_gguf(owner: str, names: Collection[str], kind: str | None) -> str | N
     # Some repositories hold one model both whole and in shards.
     if len({model_stem(model) for model in models}) > 1:
         raise ModelError(
-            f"{owner} has {len(models)} models that fit: {', '.join(models[:12])}. "
-            f"Name one, as in {owner}/{models[0]}."
+            f"{owner} has {len(models)} models that fit: {', '.join(models[:12])}.",
+            remedy=f"Name one, as in {owner}/{models[0]}.",
         )
     return min(models, key=len, default=None)
 
@@ -148,5 +152,9 @@ def no_model_error(owner: str, names: Collection[str], kind: str | None) -> Mode
     if choices:
         return ModelError(f"{owner} has no {kind} model. It has {', '.join(choices)}.")
     if "adapter_config.json" in names:
-        return ModelError(f"{owner} is a PEFT adapter, not a model. Convert it to a GGUF adapter.")
-    return ModelError(f"{owner} has neither GGUF files nor safetensors. Use a GGUF of this model.")
+        return ModelError(
+            f"{owner} is a PEFT adapter, not a model.", remedy="Convert it to a GGUF adapter."
+        )
+    return ModelError(
+        f"{owner} has neither GGUF files nor safetensors.", remedy="Use a GGUF of this model."
+    )

@@ -194,7 +194,9 @@ class NativeContext(BaseContext):
             no_perf=not params.track_performance,
         )
         if not self._memory or not self._api.llama_get_causal_attn(self._pointer):
-            raise ModelError("The model is an encoder. Open it with Embedder or Reranker.")
+            raise ModelError(
+                "The model is an encoder.", remedy="Open it with Embedder or Reranker."
+            )
         self._params = params
         self.cells = self._api.llama_n_ctx(self._pointer)
         self._apply_adapters(self._adapters)

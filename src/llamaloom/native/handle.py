@@ -14,16 +14,16 @@ def check_process(pid: int, what: str) -> None:
     """Refuse to use, in a forked child, what process `pid` opened."""
     if pid != os.getpid():
         raise StateError(
-            f"This {what} was opened before fork(), and its threads did not survive it. "
-            'Start workers with the "spawn" method and open the model in each.'
+            f"This {what} was opened before fork(), and its threads did not survive it.",
+            remedy='Start workers with the "spawn" method and open the model in each.',
         )
 
 
 def refuse_pickling(what: str) -> NoReturn:
     """Say why native memory cannot be sent to another process."""
     raise StateError(
-        f"A {what} holds native memory and cannot be pickled or copied. "
-        'Start workers with the "spawn" method and open the model in each.'
+        f"A {what} holds native memory and cannot be pickled or copied.",
+        remedy='Start workers with the "spawn" method and open the model in each.',
     )
 
 

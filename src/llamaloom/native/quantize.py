@@ -23,6 +23,6 @@ def quantize(source: Path, target: Path, kind: str) -> None:
     options.max_buf_size = _BUFFER_BYTES
     if engine.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(options)):
         raise ModelError(
-            f"The engine could not quantize the model to {kind}; its log gives the cause. "
-            f"Check the free space in {target.parent}, or import the model as :Q8_0."
+            f"The engine could not quantize the model to {kind}; its log gives the cause.",
+            remedy=f"Check the free space in {target.parent}, or import the model as :Q8_0.",
         )

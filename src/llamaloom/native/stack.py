@@ -34,7 +34,8 @@ def with_stack_for(text: str, tokenize: Callable[[], _T]) -> _T:
     if (run := _longest(text, _WORD_END)) > MAX_RUN:
         raise InputError(
             f"The text has a run of {run:,} characters with no break between words; "
-            f"the tokenizer's limit is {MAX_RUN:,}. Split the text."
+            f"the tokenizer's limit is {MAX_RUN:,}.",
+            remedy="Split the text.",
         )
     result: Promise[_T] = Promise()
     thread = threading.Thread(target=result.fulfil, args=[tokenize], name="llamaloom-tokenizer")
@@ -45,7 +46,8 @@ def with_stack_for(text: str, tokenize: Callable[[], _T]) -> _T:
     except (RuntimeError, ValueError) as error:
         raise InsufficientMemoryError(
             f"A phrase of {phrase:,} characters needs a stack of {size // _MIB:,} MiB to "
-            "tokenize, which the system refused. Split the text."
+            "tokenize, which the system refused.",
+            remedy="Split the text.",
         ) from error
     return result.result()
 

@@ -148,12 +148,13 @@ def _encode(text: str) -> bytes:
         encoded = text.encode()
     except UnicodeEncodeError as error:
         raise InputError(
-            f"The text has a lone surrogate, {text[error.start]!r}, at index {error.start:,}. "
-            "Decode the input with its true encoding."
+            f"The text has a lone surrogate, {text[error.start]!r}, at index {error.start:,}.",
+            remedy="Decode the input with its true encoding.",
         ) from None
     if len(encoded) > MAX_TEXT_BYTES:
         raise InputError(
-            f"The text has {len(encoded):,} bytes; the limit is {MAX_TEXT_BYTES:,}. Split it."
+            f"The text has {len(encoded):,} bytes; the limit is {MAX_TEXT_BYTES:,}.",
+            remedy="Split it.",
         )
     return encoded
 

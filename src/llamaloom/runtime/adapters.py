@@ -60,7 +60,9 @@ class AdapterStore:
         """The adapter in that file. A file that has changed is loaded again."""
         if isinstance(path, Adapter):
             if path not in self._loaded.values():
-                raise InputError(f"{path!r} was loaded for another Model. Pass its path instead.")
+                raise InputError(
+                    f"{path!r} was loaded for another Model.", remedy="Pass its path instead."
+                )
             return path
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"An adapter is the path of a GGUF file, not {path!r:.80}.")

@@ -33,8 +33,8 @@ def open_draft(target: Weights, config: ContextConfig, context_size: int) -> Dra
     with nullcontext(given) if loaded else closing(Weights(given, loading)) as draft:
         if fault := disagreement(target.vocabulary, draft.vocabulary):
             raise ModelError(
-                f"{draft.info.path.name} cannot draft for {target.info.path.name}: {fault}. "
-                "Use a smaller model of the same family."
+                f"{draft.info.path.name} cannot draft for {target.info.path.name}: {fault}.",
+                remedy="Use a smaller model of the same family.",
             )
         sized = sizing.create(draft, own, config.sequences + 1)
     return DraftModel(

@@ -70,7 +70,7 @@ def _check_generates(weights: Weights) -> None:
     if native.vocab_only:
         raise ModelError(f"{name} was opened with vocab_only=True, so it can only tokenize.")
     if weights.info.memory == "none":
-        raise ModelError(f"{name} is an encoder. Open it with Embedder or Reranker.")
+        raise ModelError(f"{name} is an encoder.", remedy="Open it with Embedder or Reranker.")
     if native.has_encoder or native.diffusion:
         raise ModelError(f"{name} is an encoder-decoder or diffusion model; neither is supported.")
 

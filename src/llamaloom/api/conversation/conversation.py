@@ -170,5 +170,5 @@ class AsyncConversation(_Conversation):
 def _up_to_question(history: list[Message]) -> list[Message]:
     asked = [index for index, message in enumerate(history) if message.get("role") == "user"]
     if not asked:
-        raise StateError("There is no user message to answer again. Send one first.")
+        raise StateError("There is no user message to answer again.", remedy="Send one first.")
     return history[: asked[-1] + 1]

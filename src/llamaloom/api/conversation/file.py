@@ -42,7 +42,8 @@ def read(file: BinaryIO, path: Path) -> tuple[list[Message], list[Message], bool
     if content.get("version") != VERSION:
         raise StateError(
             f"{path} has format version {content.get('version')!r}, and this llamaloom reads"
-            f" version {VERSION}. Upgrade llamaloom."
+            f" version {VERSION}.",
+            remedy="Upgrade llamaloom.",
         )
     try:
         messages = _check(content.get("messages"), "messages")

@@ -177,7 +177,8 @@ class AsyncResource(Front[_R]):
         if self._opened is None:
             name = type(self).__name__
             raise StateError(
-                f"The {name} is not open. Use `async with {name}(...)` or `await {name}.open(...)`."
+                f"The {name} is not open.",
+                remedy=f"Use `async with {name}(...)` or `await {name}.open(...)`.",
             )
         return self._opened
 

@@ -161,7 +161,9 @@ class Embedder(_Shared, Encoder):
         if self._pooling is not None:
             return
         if info.tensor("cls.output.weight") or info.get("pooling_type") == 4:
-            raise ModelError("The model is a reranker, not an embedder. Open it with Reranker.")
+            raise ModelError(
+                "The model is a reranker, not an embedder.", remedy="Open it with Reranker."
+            )
         if info.get("pooling_type") not in _POOLINGS:
             raise ModelError(
                 "The model names no pooling, so it may not be an embedding model.", remedy=_CHOOSE

@@ -99,8 +99,8 @@ class Reranker(_Shared, Encoder):
         # Without a classifier, a square "cls" is only a pooler, and one row is a whole head.
         if not head and not (pooler and math.prod(pooler.shape[:-1]) == 1):
             raise ModelError(
-                "The model has no classifier head, so it cannot rerank. Use a cross-encoder, "
-                "or compare the vectors of an Embedder."
+                "The model has no classifier head, so it cannot rerank.",
+                remedy="Use a cross-encoder, or compare the vectors of an Embedder.",
             )
         labels = [str(label) for label in info.get("classifier.output_labels", ())]
         self._class = _relevant_class(labels, self._label)
@@ -156,8 +156,8 @@ def _relevant_class(labels: list[str], chosen: str | None) -> int:
     named = [place for place, label in enumerate(labels) if label.lower() in _RELEVANT]
     if len(labels) > 2 and len(named) != 1:
         raise ModelError(
-            f"The model's head has {len(labels)} classes: {', '.join(labels[:10])}. "
-            "Pass label= to say which one means relevant."
+            f"The model's head has {len(labels)} classes: {', '.join(labels[:10])}.",
+            remedy="Pass label= to say which one means relevant.",
         )
     return named[0] if named else max(len(labels) - 1, 0)
 

@@ -191,7 +191,9 @@ class LLM(_Shared, Resource):
         # Each item would get an event loop of its own, whose end closes a nested async generator.
         if isinstance(prompts, AsyncIterable):
             if not isinstance(prompts, Iterable):
-                raise InputError("LLM.map cannot read an async iterable. Use AsyncLLM.map.")
+                raise InputError(
+                    "LLM.map cannot read an async iterable.", remedy="Use AsyncLLM.map."
+                )
             prompts = iter(prompts)
         return Stream(self._map(prompts, template, options))
 

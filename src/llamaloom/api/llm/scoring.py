@@ -156,7 +156,8 @@ class _Scorer:
         if len(text.tokens) - 1 > (size := self._runtime.context_size):
             raise ContextOverflowError(
                 f"The context and a continuation have {len(text.tokens):,} tokens but the context "
-                f"holds {size:,}. Raise context_size, or use perplexity for a long text."
+                f"holds {size:,}.",
+                remedy="Raise context_size, or use perplexity for a long text.",
             )
         return text
 

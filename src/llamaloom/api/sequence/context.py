@@ -95,7 +95,9 @@ class _Shared(Front["Context[_M]"], Generic[_M]):
     def _timings(self) -> Flow[Timings]:
         runtime = self._open._runtime
         if not runtime.params.track_performance:
-            raise StateError("Timings are off. Create the context with track_performance=True.")
+            raise StateError(
+                "Timings are off.", remedy="Create the context with track_performance=True."
+            )
         return Timings(*(yield runtime.engine.timings()))
 
 

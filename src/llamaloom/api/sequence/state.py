@@ -53,8 +53,8 @@ class SequenceState:
             unopened.pop()
         except IndexError:
             raise OverloadedError(
-                f"All {runtime.sequences} of the context's sequences are in use. "
-                "Close one, or create the context with more sequences."
+                f"All {runtime.sequences} of the context's sequences are in use.",
+                remedy="Close one, or create the context with more sequences.",
             ) from None
 
     def feed(self, tokens: Iterable[int], options: Any) -> Flow[Logits | None]:
@@ -66,7 +66,7 @@ class SequenceState:
         logits = yield from self._compute(tokens, check_keywords(options, FeedOptions), need=True)
         if logits is None:
             raise InputError(
-                "The sequence is empty, so there are no logits. Give at least a token."
+                "The sequence is empty, so there are no logits.", remedy="Give at least a token."
             )
         return logits.copy()
 

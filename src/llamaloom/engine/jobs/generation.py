@@ -122,7 +122,7 @@ class Generation(Job[Outcome]):
 
     def begin(self) -> None:
         if not self.tape.tokens and not self._input:
-            raise InputError("There is no prompt to go on from. Give at least one token.")
+            raise InputError("There is no prompt to go on from.", remedy="Give at least one token.")
         self._accept(generating=True)
         self._take_all_input()
         if self.tape.logits is not None:

@@ -47,8 +47,8 @@ def overflow_error(count: int, size: int, *, generating: bool) -> ContextOverflo
     """The error for input that does not fit."""
     full = ", which leaves no room to generate" if generating and count == size else ""
     return ContextOverflowError(
-        f"The prompt has {count:,} tokens but the context holds {size:,}{full}. "
-        'Raise context_size or pass overflow="shift".'
+        f"The prompt has {count:,} tokens but the context holds {size:,}{full}.",
+        remedy='Raise context_size or pass overflow="shift".',
     )
 
 

@@ -72,7 +72,9 @@ def merged(ranges: Any, length: int) -> list[Range]:
 
 def _bounds(span: range) -> Range:
     if span.step != 1:
-        raise InputError(f"A range must have a step of 1, not {span!r}. Give one for each run.")
+        raise InputError(
+            f"A range must have a step of 1, not {span!r}.", remedy="Give one for each run."
+        )
     return span.start, span.stop
 
 

@@ -113,15 +113,15 @@ def parse(file: BinaryIO, path: str, identity: Identity) -> Tape:
     for name, value in json.loads(json.dumps(identity.model)).items():
         if header.model.get(name) != value:
             raise StateError(
-                f"{path} was saved with {_NAMES[name]}, so its state does not fit. "
-                "Load it with the model and settings that saved it."
+                f"{path} was saved with {_NAMES[name]}, so its state does not fit.",
+                remedy="Load it with the model and settings that saved it.",
             )
     if not _consistent(header, identity.vocabulary_size):
         raise _damaged(path, "its header contradicts itself")
     if (count := max(len(header.tokens), header.main.length)) > identity.context_size:
         raise StateError(
-            f"{path} has {count:,} tokens but the context holds {identity.context_size:,}. "
-            "Raise context_size."
+            f"{path} has {count:,} tokens but the context holds {identity.context_size:,}.",
+            remedy="Raise context_size.",
         )
     if header.engine != identity.engine:
         return Tape(header.tokens, reached=header.computed)
@@ -159,8 +159,8 @@ def _verified(file: BinaryIO, path: str) -> tuple[_Header, list[tuple[bytearray,
     _, version, length = _PREFIX.unpack(take(_PREFIX.size))
     if version != VERSION:
         raise StateError(
-            f"{path} has format version {version}, and this llamaloom reads version {VERSION}. "
-            "Upgrade llamaloom, unless the file is damaged."
+            f"{path} has format version {version}, and this llamaloom reads version {VERSION}.",
+            remedy="Upgrade llamaloom, unless the file is damaged.",
         )
     try:
         header = _Header.model_validate_json(take(length))
@@ -185,7 +185,7 @@ def _consistent(header: _Header, vocabulary_size: int) -> bool:
 
 
 def _damaged(path: str, cause: str) -> StateError:
-    return StateError(f"{path} is damaged: {cause}. Save the state again.")
+    return StateError(f"{path} is damaged: {cause}.", remedy="Save the state again.")
 
 
 def _logit_bytes(logits: Logits | None) -> bytes:

@@ -39,7 +39,9 @@ class Checkpoint:
         try:
             return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
         except UnicodeDecodeError:
-            raise ModelError(f"{file} of {self.name} is not UTF-8. Save it as UTF-8.") from None
+            raise ModelError(
+                f"{file} of {self.name} is not UTF-8.", remedy="Save it as UTF-8."
+            ) from None
 
     def json(self, file: str, *, required: bool = False) -> Any:
         """The value in a JSON file; `{}` for an optional file that is absent."""
@@ -68,13 +70,16 @@ class Checkpoint:
         if missing:
             raise ModelError(
                 f"{self.name} lacks {len(missing)} of the {len(shards)} shards that its index "
-                f"lists: {', '.join(missing[:5])}. Download them."
+                f"lists: {', '.join(missing[:5])}.",
+                remedy="Download them.",
             )
         return shards
 
     def refusal(self, cause: str) -> ModelError:
         """The error for a model that the importer would have to guess about."""
-        return ModelError(f"{self.name} cannot be imported: {cause}. Use a GGUF of this model.")
+        return ModelError(
+            f"{self.name} cannot be imported: {cause}.", remedy="Use a GGUF of this model."
+        )
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:

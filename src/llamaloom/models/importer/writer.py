@@ -144,7 +144,8 @@ def _encoded(plan: Plan, tensor: _Tensor) -> Iterator[bytes]:
         if largest > 65504 and tensor.type not in ("F32", "BF16"):
             raise ModelError(
                 f"{tensor.name} of {plan.checkpoint.name} holds {largest:g}, too large for "
-                f"{tensor.type}. Import it as :BF16."
+                f"{tensor.type}.",
+                remedy="Import it as :BF16.",
             )
         yield gguf.quantize(values, gguf.GGMLQuantizationType[tensor.type]).tobytes()
 
