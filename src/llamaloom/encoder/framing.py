@@ -34,7 +34,7 @@ class Framer:
         if isinstance(given, str):
             body = self._vocabulary.tokenize(prefix + given)
             tokens = self._opening + body + self._closing
-            # Some decoders frame nothing, and the engine cannot read an input of no tokens.
+            # Some decoders frame nothing, and llama.cpp cannot read an input of no tokens.
             tokens = tokens or _some(self._vocabulary.eos, True) or [0]
         elif isinstance(given, Iterable) and not isinstance(given, bytes | dict | set):
             tokens = self._vocabulary.checked(given)

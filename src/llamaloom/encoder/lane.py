@@ -91,7 +91,7 @@ class Lane:
 
 
 def _pool(rows: Floats, pooling: str | None) -> Floats:
-    """A copy, since `rows` are the engine's own buffer."""
+    """A copy, since `rows` are llama.cpp's own buffer."""
     if pooling == "mean":
         return np.asarray(rows.mean(axis=0))
     return np.array(rows if pooling is None else rows[0 if pooling == "cls" else -1])

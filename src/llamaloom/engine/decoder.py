@@ -81,7 +81,7 @@ def passes_for(memory: Memory, spans: list[Span]) -> list[tuple[list[int], list[
 
 
 def _unequal(spans: list[Span]) -> list[Span]:
-    """Moving one row out of its run makes the engine tile short runs of equal length together."""
+    """Moving one row out of its run makes llama.cpp tile short runs of equal length together."""
     if len(spans) < 2:
         return spans
     first, second, *rest = spans

@@ -21,7 +21,7 @@ def _allowed_cores(root: Path) -> int:
         import psutil
 
         return psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    # Hyperthreads share a core's arithmetic units, which one engine thread already fills.
+    # Hyperthreads share a core's arithmetic units, which one llama.cpp thread already fills.
     return len({_core_of(cpu, root) for cpu in os.sched_getaffinity(0)})
 
 

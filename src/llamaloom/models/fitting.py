@@ -24,7 +24,7 @@ def fit_context_size(
     """The largest size in the closed range for which the context of `need(size)` fits, if any.
 
     `ram` and `vram` are what the model has left over. Between the range's ends, only multiples of
-    256 are tried, since the engine rounds up to them.
+    256 are tried, since llama.cpp rounds up to them.
     """
 
     def too_large(size: int) -> bool:

@@ -178,7 +178,7 @@ class _Parser:
         return count, tuple(item.decode(errors="replace") for item in items)
 
     def _check_distinct(self, tokens: list[bytes]) -> None:
-        # The engine aborts on a repeated token. It ends each at a NUL, and names the empty ones.
+        # llama.cpp aborts on a repeated token. It ends each at a NUL, and names the empty ones.
         if b"\0" in b"".join(tokens):
             tokens = [token.partition(b"\0")[0] for token in tokens]
         repeats = len(tokens) - len(set(tokens)) - max(tokens.count(b"") - 1, 0)

@@ -1,4 +1,4 @@
-"""What a GGUF model holds, read without the engine so that it never sees a broken file."""
+"""What a GGUF model holds, read without llama.cpp so that it never sees a broken file."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class GGUFInfo:
 
     @property
     def architecture(self) -> str:
-        """The engine's name for the kind of model, such as `llama`."""
+        """llama.cpp's name for the kind of model, such as `llama`."""
         return str(self.metadata["general.architecture"])
 
     @property

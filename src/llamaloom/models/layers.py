@@ -12,7 +12,7 @@ from llamaloom.models.inspection import GGUFInfo
 MAX_LAYERS = 512
 _BLOCK = re.compile(r"blk\.([0-9]{1,4})\.(.*)")
 
-# Where a file does not say which layers slide, the engine goes by its architecture: one layer in
+# Where a file does not say which layers slide, llama.cpp goes by its architecture: one layer in
 # this many sees everything. It ignores the window of other architectures, such as Mistral's.
 _WINDOW_PERIODS = {
     **dict.fromkeys(("gemma2", "gpt-oss"), 2),

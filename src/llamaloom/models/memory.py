@@ -22,7 +22,7 @@ _INPUTS = ("token_embd.", "position_embd.", "token_types.", "per_layer_token_emb
 _REARRANGED = {"q4_0", "q4_k", "iq4_nl", "mxfp4"}
 if platform.machine().lower() in ("arm64", "aarch64"):
     _REARRANGED |= {"q5_k", "q6_k", "q8_0"}
-# The engine's own tables, fitted to measurements of resident memory.
+# llama.cpp's own tables, fitted to measurements of resident memory.
 _BYTES_PER_MODEL = 2 << 20
 _BYTES_PER_TOKEN = 160
 _BYTES_PER_MERGE = 110

@@ -1,6 +1,6 @@
-"""Refuse metadata on which the engine would abort the process instead of reporting an error.
+"""Refuse metadata on which llama.cpp would abort the process instead of reporting an error.
 
-The engine has hundreds of assertions that belong to one architecture. These are the common ones.
+llama.cpp has hundreds of assertions that belong to one architecture. These are the common ones.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _PROJECTING = ("qwen3", "gemma3")
 
 
 def check_loadable(info: GGUFInfo, *, vocab_only: bool = False) -> None:
-    """Raise `ModelError` unless the file is a model that is safe to hand to the engine."""
+    """Raise `ModelError` unless the file is a model that is safe to hand to llama.cpp."""
     path = info.paths[0]
     if info.metadata.get("general.type") == "adapter":
         raise ModelError(

@@ -1,6 +1,6 @@
-"""The engine's tensor types and their sizes.
+"""llama.cpp's tensor types and their sizes.
 
-The `gguf` package has such a table, but it trails the engine and takes a while to import.
+The `gguf` package has such a table, but it trails llama.cpp and takes a while to import.
 """
 
 from __future__ import annotations

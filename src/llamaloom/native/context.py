@@ -137,7 +137,7 @@ class NativeContext(BaseContext):
         if not self._pointer:
             return self._past_timings
         now, past = self._api.llama_perf_context(self._pointer), self._past_timings
-        # The engine reports at least one token of each kind, even where there was none.
+        # llama.cpp reports at least one token of each kind, even where there was none.
         return (
             past[0] + (now.n_p_eval if now.t_p_eval_ms else 0),
             past[1] + now.t_p_eval_ms / 1000,

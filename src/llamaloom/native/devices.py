@@ -1,4 +1,4 @@
-"""The engine's version, what it was compiled for, and the devices that it can use."""
+"""llama.cpp's version, what it was compiled for, and the devices that it can use."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Device:
 
 
 def devices() -> list[Device]:
-    """Every device that the engine sees, with the memory that is free now."""
+    """Every device that llama.cpp sees, with the memory that is free now."""
     return [_device(_ggml("dev_get")(index)) for index in range(_ggml("dev_count")())]
 
 
@@ -67,7 +67,7 @@ def engine_version() -> str:
 
 @functools.cache
 def cpu_features() -> tuple[str, ...]:
-    """The instruction sets and options that the engine's CPU code was compiled with."""
+    """The instruction sets and options that llama.cpp's CPU code was compiled with."""
     return _cpu_features(library().llama_print_system_info().decode(errors="replace"))
 
 

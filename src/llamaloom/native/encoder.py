@@ -32,7 +32,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Segments:
-    """The engine puts every token in segment 0, so a pair is fed as embeddings instead."""
+    """llama.cpp puts every token in segment 0, so a pair is fed as embeddings instead."""
 
     table: Floats
     difference: Floats

@@ -1,4 +1,4 @@
-"""Loads the engine once, and sends its log to `logging`."""
+"""Loads llama.cpp once, and sends its log to `logging`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any
 from llamaloom.host.interrupts import held_interrupts
 
 _ERROR, _CONTINUED = 4, 5
-# The engine's warnings are routine (a full pool, a padded size), and its errors come back as
+# llama.cpp's warnings are routine (a full pool, a padded size), and its errors come back as
 # exceptions, so neither is worth a line on the user's terminal by default.
 _LEVELS = {3: logging.INFO, _ERROR: logging.INFO}
 _SOFT_PAUSE = 1
@@ -26,7 +26,7 @@ _callbacks: list[object] = []
 
 
 def library() -> Any:
-    """The engine's C bindings, ready for use."""
+    """llama.cpp's C bindings, ready for use."""
     if _load.cache_info().currsize:
         return _load()
     with held_interrupts(), _lock:
@@ -41,7 +41,7 @@ def _load() -> Any:
     callback = api.llama_log_callback(_log)
     _callbacks.append(callback)
     api.llama_log_set(callback, None)
-    # Native destructors may log after the interpreter has gone. With no callback the engine would
+    # Native destructors may log after the interpreter has gone. With no callback llama.cpp would
     # print to stderr, so it gets a function of its own that ignores its arguments.
     silence = api.llama_log_callback(("llama_max_devices", api._lib))
     atexit.register(api.llama_log_set, silence, None)
@@ -76,7 +76,7 @@ def release_helpers() -> None:
 
 @contextmanager
 def captured_errors() -> Iterator[list[str]]:
-    """Collect the errors that the engine logs on this thread: its calls return no reason."""
+    """Collect the errors that llama.cpp logs on this thread: its calls return no reason."""
     outer = getattr(_thread, "errors", None)
     errors: list[str] = []
     _thread.errors = errors

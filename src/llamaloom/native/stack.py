@@ -16,7 +16,7 @@ from llamaloom.host.promise import Promise
 
 MAX_RUN = 500_000
 _SAFE_LENGTH = 256
-# Built with GCC for x86-64, the engine takes 323 bytes a character in every such pre-tokenizer.
+# Built with GCC for x86-64, llama.cpp takes 323 bytes a character in every such pre-tokenizer.
 _STACK_PER_CHARACTER = 1024
 _MIB = 1 << 20
 # A match ends with its word, except in EXAONE's pre-tokenizer, where it ends with its phrase.

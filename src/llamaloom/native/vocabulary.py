@@ -75,7 +75,7 @@ class NativeVocabulary:
         self, text: str, *, add_bos: bool = False, parse_special: bool = False
     ) -> list[int]:
         encoded = _encode(text)
-        # The engine heeds this setting only for Unigram vocabularies.
+        # llama.cpp heeds this setting only for Unigram vocabularies.
         if self._composes:
             text = unicodedata.normalize("NFC", text)
             encoded = text.encode()

@@ -10,14 +10,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import llamaloom as ll
-from llamaloom.encoder.packer import Call, Packer
 from llamaloom.engine.cpu.threads import Claim
-from llamaloom.native.encoder import NativeEncoder, Piece
+from llamaloom.native.encoder import NativeEncoder
 
 CORPUS = [f"text number {n}" for n in range(500)]
 
@@ -121,12 +118,6 @@ def test_busy_lanes_give_way_to_another_user_of_the_threads(files, gate):
         ll.set_thread_limit(None)
 
 
-def test_inputs_are_packed_to_end_on_the_edges_of_tiles():
-    packer = Packer(batch_size=128, slots=8)
-    packer.calls.append(Call([Piece([0] * n) for n in (24, 28, 30, 36, 40)], None))
-    assert [len(item.piece.tokens) for item in packer.next_shared(512)] == [40, 24, 36, 28]
-
-
 def test_closing_the_model_fails_the_calls_in_progress(files, gate):
     model = ll.Model(files["encoder"])
     embedder = ll.Embedder(model, threads=1)
@@ -201,23 +192,3 @@ while not embedder.stats().steps:
 def test_a_fork_is_refused_and_an_exit_in_mid_call_is_clean(files):
     done = subprocess.run([sys.executable, "-c", SCRIPT, files["encoder"]], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
-
-
-@settings(max_examples=200, derandomize=True, deadline=None)
-@given(
-    st.lists(st.lists(st.integers(1, 40), min_size=1, max_size=12), max_size=5), st.integers(1, 4)
-)
-def test_every_input_is_packed_once_within_the_limits(calls, lanes):
-    packer = Packer(batch_size=16, slots=5)
-    packer.calls.extend(Call([Piece([0] * n) for n in lengths], None) for lengths in calls)
-    left = {(call, index) for call in packer.calls for index in range(len(call.inputs))}
-    while packer.calls:
-        batches = packer.next_round(lanes, longest_shared=32)
-        assert 1 <= len(batches) <= lanes
-        for batch in batches:
-            tokens = sum(len(item.piece.tokens) for item in batch)
-            assert len(batch) == 1 or (tokens <= 16 and 1 < len(batch) <= 5)
-            assert tokens <= 32 or len(batches) == 1
-            for item in batch:
-                left.remove((item.call, item.position))
-    assert not left

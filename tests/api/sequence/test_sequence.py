@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import llamaloom as ll
+from llamaloom.engine.jobs.mailbox import Mailbox
 from tests.api.scripts import EOS, Knows, noise, says
 
 
@@ -263,3 +264,15 @@ def test_the_async_view_does_what_the_sync_one_does(tiny_paths, new_context, tmp
 
     expected = ids(new_context("hybrid").sequence().generate(list(b"abcA"), max_tokens=2))
     assert asyncio.run(main()) == [*b"abcA", *expected]
+
+
+def test_a_wake_with_nothing_to_read_does_not_end_a_stream(new_context, monkeypatch):
+    news = Mailbox.news
+
+    def early(mailbox):
+        promise = news(mailbox)
+        promise.settle()
+        return promise
+
+    monkeypatch.setattr(Mailbox, "news", early)
+    assert len(list(new_context().sequence().generate([65], max_tokens=5))) == 5

@@ -12,14 +12,7 @@ from typing import Generic, TypeVar
 from typing_extensions import Self
 
 from llamaloom.api.drivers.exclusive import Exclusive
-from llamaloom.api.drivers.flow import (
-    Done,
-    Emit,
-    Pause,
-    StreamFlow,
-    advance,
-    advance_async,
-)
+from llamaloom.api.drivers.flow import Done, Emit, Pause, StreamFlow, advance, advance_async
 from llamaloom.errors import StateError
 from llamaloom.native.handle import check_process
 

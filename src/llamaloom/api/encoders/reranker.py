@@ -24,7 +24,7 @@ from llamaloom.native.base_context import Floats
 from llamaloom.native.encoder import Piece
 
 _RELEVANT = ("yes", "true", "relevant", "positive")
-# The engine ends these heads with a softmax, and all others with raw logits.
+# llama.cpp ends these heads with a softmax, and all others with raw logits.
 _GIVE_PROBABILITIES = ("qwen3", "qwen3vl")
 
 

@@ -1,6 +1,6 @@
 """Finds out whether fewer threads would be faster.
 
-The engine's threads wait for each other hundreds of times a step, so one that has to share its
+llama.cpp's threads wait for each other hundreds of times a step, so one that has to share its
 core with other work holds up all the rest.
 """
 

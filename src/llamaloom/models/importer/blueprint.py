@@ -72,7 +72,7 @@ class Config:
         return float(value)
 
     def layers(self, key: str) -> int:
-        """A number of layers that the engine has room for."""
+        """A number of layers that llama.cpp has room for."""
         return self.count(key, most=512)
 
     def heads(self, key: str, width: int) -> int:
@@ -83,7 +83,7 @@ class Config:
         return heads
 
     def require(self, key: str, *supported: Any) -> None:
-        """Refuse a setting that the engine would ignore. The first value is the default."""
+        """Refuse a setting that llama.cpp would ignore. The first value is the default."""
         value = self.get(key, supported[0])
         if value not in supported:
             raise self.checkpoint.refusal(f"{key}={value!r} in config.json is not supported")

@@ -79,7 +79,7 @@ def blueprint(config: Config, *, embeds: bool) -> Blueprint:
 
 
 def _pair_rotated_rows(tensor: NDArray[Any], head_size: int) -> NDArray[Any]:
-    # transformers rotates row i of a head with row i + size / 2; the engine's Llama, with i + 1.
+    # transformers rotates row i of a head with row i + size / 2; llama.cpp's Llama, with i + 1.
     return tensor.reshape(-1, 2, head_size // 2, *tensor.shape[1:]).swapaxes(1, 2)
 
 

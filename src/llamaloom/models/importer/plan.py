@@ -82,6 +82,6 @@ def _recognise(config: Config) -> tuple[str, list[str]]:
 
 
 def _name_key(name: str) -> str:
-    # The engine changes how it tokenizes when general.name mentions one of these models.
+    # llama.cpp changes how it tokenizes when general.name mentions one of these models.
     steers_engine = re.search(r"phi-?3|modern-bert", name, re.IGNORECASE)
     return "general.basename" if steers_engine else "general.name"

@@ -16,7 +16,7 @@ _WORDS = (
 _LLAMA3 = ("Split " + _WORDS.replace("DIGITS", r"\p{N}{1,3}"), "ByteLevel without regex")
 _QWEN2 = ("Split " + _WORDS.replace("DIGITS", r"\p{N}"), "ByteLevel without regex")
 
-# The engine's name for each sequence of steps, with and without `ignore_merges`.
+# llama.cpp's name for each sequence of steps, with and without `ignore_merges`.
 _BYTE_LEVEL: dict[tuple[Steps, bool], str] = {
     (("ByteLevel",), False): "gpt-2",
     (("Digits", "ByteLevel"), False): "smollm",
@@ -35,7 +35,7 @@ _SPACE_PREFIX: dict[Steps, bool] = {
 
 
 def byte_level_name(checkpoint: Checkpoint, tokenizer: dict[str, Any]) -> str:
-    """The engine's name for the pre-tokenizer of a byte-level BPE."""
+    """llama.cpp's name for the pre-tokenizer of a byte-level BPE."""
     steps = _steps(tokenizer)
     without_nfc = tuple(step for step in steps if step != "NFC")
     ignore_merges = bool(tokenizer["model"].get("ignore_merges"))
@@ -86,7 +86,7 @@ def _flatten(step: dict[str, Any] | None) -> list[dict[str, Any]]:
 
 
 def _describe(step: dict[str, Any]) -> str:
-    """A short name for a step that the engine has, else the step in full."""
+    """A short name for a step that llama.cpp has, else the step in full."""
     match step:
         case {"type": "NFC" | "BertPreTokenizer"}:
             return str(step["type"])

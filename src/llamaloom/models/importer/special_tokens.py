@@ -9,7 +9,7 @@ from typing import Any
 
 from llamaloom.models.importer.checkpoint import Checkpoint
 
-# The engine's key for each role, and tokenizer_config.json's. "seperator" is the engine's spelling.
+# llama.cpp's key for each role, and tokenizer_config.json's. "seperator" is llama.cpp's spelling.
 _ROLES = {
     "bos": "bos_token",
     "unknown": "unk_token",
@@ -54,9 +54,9 @@ def special_token_metadata(
     before, after = _framing(checkpoint, tokenizer.get("post_processor"), ids)
     ends = [after, named("eos_token"), *numbered("eos_token_id")]
     ends = list(dict.fromkeys(id for id in ends if id is not None))
-    # The engine has three places for end tokens, and finds common ones by their text.
+    # llama.cpp has three places for end tokens, and finds common ones by their text.
     roles |= zip(("eos", "eot", "eom"), ends, strict=False)
-    # With no BOS of the model's own, the engine would take an ordinary token for it.
+    # With no BOS of the model's own, llama.cpp would take an ordinary token for it.
     starts = [before, roles["bos"], *numbered("bos_token_id"), *ends]
     roles["bos"] = next((id for id in starts if id is not None), None)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from llamaloom.errors import ModelError
 
-# These mix several types in one file, by rules that the engine owns.
+# These mix several types in one file, by rules that llama.cpp owns.
 ENGINE_TYPES = ("Q4_0", "Q4_K_M")
 IMPORT_TYPES = ("F32", "F16", "BF16", "Q8_0", *ENGINE_TYPES)
 

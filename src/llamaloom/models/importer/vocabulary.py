@@ -1,4 +1,4 @@
-"""Turn tokenizer.json into the engine's vocabulary."""
+"""Turn tokenizer.json into llama.cpp's vocabulary."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ def _sentence_piece(
     unknown = tokenizer["model"].get("unk_token")
     if unknown in tokens:
         kinds[tokens.index(unknown)] = int(TokenType.UNKNOWN)
-    # The engine joins the pair that makes the best-scored token, so rank becomes score.
+    # llama.cpp joins the pair that makes the best-scored token, so rank becomes score.
     ranks: dict[str, int] = {}
     for left, right in _merges(tokenizer):
         ranks.setdefault(left + right, len(ranks))
@@ -114,7 +114,7 @@ def _word_piece(
     inside = tokenizer["model"].get("continuing_subword_prefix", "##")
 
     def respell(text: str) -> str:
-        # WordPiece marks the pieces inside a word; the engine marks those that begin one.
+        # WordPiece marks the pieces inside a word; llama.cpp marks those that begin one.
         continues = text.startswith(inside) and text != inside
         return text[len(inside) :] if continues else f"▁{text}"
 

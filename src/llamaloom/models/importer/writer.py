@@ -57,7 +57,7 @@ def write_model(
     tensors = [_tensor(slot, weight, written) for slot, weight in filled]
     tensors += [_Tensor(k, v.shape, "F32", v.copy) for k, v in plan.blueprint.constants.items()]
     size = sum(tensor.bytes for tensor in tensors)
-    # The engine's pass counts as reading everything once more, and adds a smaller file.
+    # llama.cpp's pass counts as reading everything once more, and adds a smaller file.
     total, room = (size, size) if written == kind else (2 * size, size * 3 // 2)
 
     def report(done: int) -> None:
