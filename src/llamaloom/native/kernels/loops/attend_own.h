@@ -87,7 +87,7 @@ INLINE void read_own(bool keys, const struct attention *a, const struct own_row 
             const int64_t offset = kv_head * (keys ? a->key_head : a->value_head);
             for (int d = 0; keys && d < a->key_size; d += 32)
                 UNROLLED (i, OWN_WIDTH)
-                    __builtin_prefetch(own->reads[cell + i + OWN_RUN / 2] + offset + d);
+                    __builtin_prefetch(own->reads[cell + i + OWN_RUN] + offset + d);
             for (int done = 0, heads; done < a->group; done += heads) {
                 const int left = a->group - done, head = kv_head * a->group + done;
                 heads = left == OWN_HEADS + 1 ? OWN_HEADS - 1 : MIN(left, OWN_HEADS);

@@ -29,6 +29,10 @@ struct cell_batch {
     uint64_t seen_by_any, seen_by_all;
     // [cell][size], and [cell][QUERY_TILE].
     float *keys, *values, *scores;
+    // One head's keys and values in the pool, and the next batch's cells that are yet to be asked
+    // for.
+    const half *pool_keys, *pool_values;
+    const int32_t *coming, *coming_end;
 };
 
 INLINE size_t query_tile_floats(const struct attention *a) {
@@ -87,9 +91,7 @@ static void confine_faults(const struct attention *a, struct cell_batch *batch) 
         }
 }
 
-INLINE void widen_head(float *out, const half *in, const half *next, int size, floats *fault) {
-    for (int d = 0; d < size; d += 32)
-        __builtin_prefetch(next + d, 0, 2);
+INLINE void widen_head(float *out, const half *in, int size, floats *fault) {
     floats sum = all(0);
     for (int d = 0; d < size; d += LANES) {
         const floats x = load_f16(in + vector_start(d, size));
@@ -100,21 +102,19 @@ INLINE void widen_head(float *out, const half *in, const half *next, int size, f
         *fault += sum;
 }
 
-static void widen_cells(const struct attention *a, int kv_head, struct cells cells, int first,
+static void widen_cells(const struct attention *a, struct cells cells, int first,
                         struct cell_batch *batch) {
-    const half *keys = a->keys + kv_head * a->key_head;
-    const half *values = a->values + kv_head * a->value_head;
+    const half *keys = batch->pool_keys, *values = batch->pool_values;
     const int key_size = a->key_size, value_size = a->value_size;
     const int count = MIN(CELL_BATCH, cells.count - first);
     uint64_t any = 0, every = ~0ull;
     floats fault = all(0);
     for (int c = 0; c < count; c++) {
         const int64_t cell = cells.index[first + c];
-        const int64_t next = cells.index[MIN(first + c + CELL_BATCH, cells.count - 1)];
-        widen_head(batch->keys + c * key_size, keys + cell * a->key_cell, keys + next * a->key_cell,
-                   key_size, NULL);
-        widen_head(batch->values + c * value_size, values + cell * a->value_cell,
-                   values + next * a->value_cell, value_size, &fault);
+
+        widen_head(batch->keys + c * key_size, keys + cell * a->key_cell, key_size, NULL);
+        widen_head(batch->values + c * value_size, values + cell * a->value_cell, value_size,
+                   &fault);
         any |= cells.seers[first + c];
         every &= cells.seers[first + c];
     }
@@ -122,12 +122,25 @@ static void widen_cells(const struct attention *a, int kv_head, struct cells cel
     batch->seers = cells.seers + first;
     batch->seen_by_any = any;
     batch->seen_by_all = every;
+    batch->coming = cells.index + first + count;
+    batch->coming_end = cells.index + MIN(first + count + CELL_BATCH, cells.count);
     // Strips run past the last cell and the last dimension. What they find there is not used.
     memset(batch->keys + count * key_size, 0,
            (round_up(count, STRIP) - count) * key_size * sizeof(float));
     store(batch->values + count * value_size, all(0));
     if (!isfinite(sum_of_lanes(fault)))
         confine_faults(a, batch);
+}
+
+// Asked for a little before each strip, the next batch arrives while this one is computed.
+INLINE void prefetch_some(const struct attention *a, struct cell_batch *batch) {
+    for (int i = 0; i < STRIP / 2 && batch->coming < batch->coming_end; i++) {
+        const int64_t cell = *batch->coming++;
+        for (int d = 0; d < a->key_size; d += 32)
+            __builtin_prefetch(batch->pool_keys + cell * a->key_cell + d, 0, 2);
+        for (int d = 0; d < a->value_size; d += 32)
+            __builtin_prefetch(batch->pool_values + cell * a->value_cell + d, 0, 2);
+    }
 }
 
 // sums[i] += scalars[i * across + j * along] * lanes[j], for each j under `count`.
@@ -148,9 +161,10 @@ INLINE void multiply_strip(int vectors, floats sums[STRIP][TILE_VECTORS], const 
 }
 
 INLINE void score_cells(int vectors, const struct attention *a, const struct query_tile *tile,
-                        const struct cell_batch *batch) {
+                        struct cell_batch *batch) {
     const int size = a->key_size;
     for (int c = 0; c < batch->count; c += STRIP) {
+        prefetch_some(a, batch);
         floats sums[STRIP][TILE_VECTORS];
         UNROLLED (i, STRIP)
             UNROLLED (v, vectors)
@@ -203,7 +217,7 @@ INLINE void weigh_scores(int vectors, const struct attention *a, struct query_ti
 }
 
 INLINE void attend_tile(int vectors, const struct attention *a, struct query_tile *tile,
-                        const struct cell_batch *batch) {
+                        struct cell_batch *batch) {
     floats shrink[TILE_VECTORS];
     score_cells(vectors, a, tile, batch);
     weigh_scores(vectors, a, tile, batch, shrink);
@@ -212,6 +226,7 @@ INLINE void attend_tile(int vectors, const struct attention *a, struct query_til
     const int size = a->value_size;
     float *out = tile->data + a->key_size * QUERY_TILE;
     for (int d = 0; d < size; d += STRIP, out += STRIP * QUERY_TILE) {
+        prefetch_some(a, batch);
         floats sums[STRIP][TILE_VECTORS];
         UNROLLED (i, STRIP)
             UNROLLED (v, vectors)
@@ -225,7 +240,10 @@ INLINE void attend_tile(int vectors, const struct attention *a, struct query_til
 
 static void attend_shared(const struct attention *a, int first_row, int rows, int kv_head,
                           struct cells cells, struct partial *out, float *scratch) {
-    struct cell_batch batch = {.scores = scratch, .keys = scratch + CELL_BATCH * QUERY_TILE};
+    struct cell_batch batch = {.pool_keys = a->keys + kv_head * a->key_head,
+                               .pool_values = a->values + kv_head * a->value_head,
+                               .scores = scratch,
+                               .keys = scratch + CELL_BATCH * QUERY_TILE};
     batch.values = batch.keys + CELL_BATCH * a->key_size;
     float *const tiles = scratch + cell_batch_floats(a);
     const size_t tile_floats = query_tile_floats(a);
@@ -236,7 +254,7 @@ static void attend_shared(const struct attention *a, int first_row, int rows, in
         start_tile(a, queries, q, MIN(QUERY_TILE, count - q),
                    (struct query_tile *)(tiles + q / QUERY_TILE * tile_floats));
     for (int first = 0; first < cells.count; first += CELL_BATCH) {
-        widen_cells(a, kv_head, cells, first, &batch);
+        widen_cells(a, cells, first, &batch);
         for (int q = 0; q < count; q += QUERY_TILE) {
             struct query_tile *tile = (struct query_tile *)(tiles + q / QUERY_TILE * tile_floats);
             UNROLLED (v, TILE_VECTORS)

@@ -3,7 +3,7 @@
 // How a list is cut depends on its length and the step's rows, and never on the threads.
 #include "plug.h"
 
-enum { BLOCK_QUERIES = 1024, SHARED_PART_CELLS = 256, OWN_PART_CELLS = 64 };
+enum { BLOCK_QUERIES = 1024, SHARED_PART_CELLS = 256 };
 
 struct shape {
     struct attention a;
@@ -77,8 +77,13 @@ static int shared_parts(const struct shape *s, const struct plan *plan) {
     return MIN(s->shared_parts, divide_up(plan->shared, SHARED_PART_CELLS));
 }
 
+// Each part begins with a wait for memory, so a longer list has both more parts and longer ones.
 static int own_parts(const struct shape *s, const struct plan *plan, int row) {
-    return MIN(s->own_parts, divide_up(plan->own_to[row] - plan->own_from[row], OWN_PART_CELLS));
+    const int cells = plan->own_to[row] - plan->own_from[row];
+    int parts = cells > 0;
+    while (parts && 64 * parts * parts <= cells)
+        parts *= 2;
+    return MIN(s->own_parts, parts);
 }
 
 static struct cells part_of(const struct plan *plan, int64_t from, int64_t to, int part,
