@@ -88,14 +88,14 @@ def option(default: Any, check: Callable[..., Any], *limits: Any) -> Any:
 
 
 def parse(defaults: _T, options: Mapping[str, Any], **derived: Any) -> _T:
-    """A copy of the dataclass `defaults`, with `derived` and with the options that name a field."""
+    """The frozen dataclass `defaults`, with `derived` and with the options that name a field."""
     record: Any = defaults
     for field in dataclasses.fields(record):
         if field.name in options and field.name not in derived:
             check, limits = field.metadata.get("check", (None, ()))
             value = options[field.name]
             derived[field.name] = check(field.name, value, *limits) if check else value
-    parsed: _T = dataclasses.replace(record, **derived)
+    parsed: _T = dataclasses.replace(record, **derived) if derived else defaults
     return parsed
 
 
