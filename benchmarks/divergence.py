@@ -46,7 +46,7 @@ def main(models: tuple[str, ...], original: bool) -> None:
     for model in models or MODELS:
         path = resolve(model)
         with tempfile.TemporaryDirectory() as folder:
-            wide = resolve(f"{model.split(':')[0]}:F32") if original else _widened(path, folder)
+            wide = resolve(f"{model.split(':')[0]}:F32") if original else widened(path, folder)
             truth = _log_probabilities(wide, kernels=False)
         ours, stock = (
             np.mean(np.sum(np.exp(truth) * (truth - _log_probabilities(path, kernels=k)), -1))
@@ -65,7 +65,8 @@ def _texts() -> list[str]:
     ]
 
 
-def _widened(path: Path, folder: str) -> Path:
+def widened(path: Path, folder: str | Path) -> Path:
+    """Write the same weights in F32."""
     api, target = library(), Path(folder, "wide.gguf")
     options = api.llama_model_quantize_default_params()
     options.ftype, options.allow_requantize = api.LLAMA_FTYPE_ALL_F32, True

@@ -95,6 +95,11 @@ def _edit(random: Random) -> Job:
     return ChatJob(conversations=_one_turn(edits.edits(random, 2)), max_tokens=150)
 
 
+def _long(random: Random) -> Job:
+    prompt = prose.chronicle(random, 4000) + "\n\nSummarise this chronicle."
+    return ChatJob(conversations=_one_turn([prompt]), max_tokens=128)
+
+
 def _conversations(random: Random) -> Job:
     openings = prose.questions(random, 12)
     return ChatJob(
@@ -152,7 +157,7 @@ class Entry:
     unit: str
     peers: tuple[str, ...]
     side: tuple[str, ...] = ()
-    others: tuple[str, ...] = ("llamaloom-plain", _HTTP, _DEFAULTS, "Llama")
+    others: tuple[str, ...] = ("llamaloom-plain", "llamaloom-stock", _HTTP, _DEFAULTS, "Llama")
     subject: str = "llamaloom"
     model: str = GENERATOR
 
@@ -168,13 +173,14 @@ JOBS = {
     "shared-prefix": Entry(_shared_prefix, "tokens", (_SERVER,)),
     "extract": Entry(_extract, "records", (_SERVER,)),
     "edit": Entry(_edit, "tokens", (_SERVER, _DEFAULTS)),
+    "long": Entry(_long, "tokens", (_SERVER,)),
     "conversations": Entry(_conversations, "tokens", (_SERVER,)),
     "score": Entry(_score, "questions", ("Llama",), others=()),
     "embed": Entry(
         _embed,
         "texts",
         (_SERVER, "transformers"),
-        others=(_HTTP, _DEFAULTS, "Llama"),
+        others=("llamaloom-stock", _HTTP, _DEFAULTS, "Llama"),
         model=ENCODER,
     ),
     "latency": Entry(_latency, "tokens", (_SERVER,), others=(_DEFAULTS,), subject=_HTTP),

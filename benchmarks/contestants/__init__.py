@@ -11,13 +11,14 @@ CONTESTANTS = {
     "Llama": "llama-cpp-python's class",
     "transformers": "PyTorch in float32",
     "llamaloom-plain": "in process, with speculate=False",
+    "llamaloom-stock": "in process, with kernels=False",
     "llamaloom-http": "`llamaloom serve`, through the client that drives llama-server",
 }
 
 
 def start(setup: Setup) -> Contestant:
     """Load a contestant. Each is imported only here, so that none pays for another's memory."""
-    if setup.contestant in ("llamaloom", "llamaloom-plain"):
+    if setup.contestant in ("llamaloom", "llamaloom-plain", "llamaloom-stock"):
         from benchmarks.contestants import in_process
 
         return in_process.start(setup)

@@ -8,18 +8,23 @@ from typing import Any
 import llamaloom as ll
 from benchmarks.contestants.base import Contestant, Messages, Reply, Setup
 
+_VARIANTS = {"llamaloom-plain": {"speculate": False}, "llamaloom-stock": {"kernels": False}}
+
 
 def start(setup: Setup) -> Contestant:
     """Load the kind of model that the job needs."""
     return Encoder(setup) if setup.job == "embed" else Generator(setup)
 
 
+def _options(setup: Setup) -> dict[str, Any]:
+    return {"threads": setup.threads, **setup.options, **_VARIANTS.get(setup.contestant, {})}
+
+
 class Generator(Contestant):
     """An `LLM`, shared between the job's threads."""
 
     def __init__(self, setup: Setup) -> None:
-        plain = {"speculate": False} if setup.contestant == "llamaloom-plain" else {}
-        self._llm = ll.LLM(setup.model, threads=setup.threads, **{**setup.options, **plain})
+        self._llm = ll.LLM(setup.model, **_options(setup))
 
     def chat(self, messages: Messages, max_tokens: int, schema: dict[str, Any] | None) -> Reply:
         ending = {"ignore_eos": True} if schema is None else {"schema": schema}
@@ -51,7 +56,7 @@ class Encoder(Contestant):
     """An `Embedder`."""
 
     def __init__(self, setup: Setup) -> None:
-        self._embedder = ll.Embedder(setup.model, threads=setup.threads, **setup.options)
+        self._embedder = ll.Embedder(setup.model, **_options(setup))
 
     def embed(self, texts: list[str]) -> Any:
         return self._embedder.embed(texts)

@@ -57,7 +57,7 @@ def measure(source, options):
     both = resident()
     context.close()
     alone = resident()
-    expected = estimate(info, **options)
+    expected = estimate(info, packed=bool(model.device), **options)
     return {
         "model": (alone - start, expected.model_ram + expected.file_cache),
         "context": (both - alone, expected.context_ram),

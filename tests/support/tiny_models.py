@@ -78,13 +78,15 @@ def write_model(
     return _finish(writer, path)
 
 
-def write_adapter(path: str | Path, *, seed: int = 0, rank: int = 4) -> Path:
+def write_adapter(
+    path: str | Path, *, seed: int = 0, rank: int = 4, kind: type = np.float32
+) -> Path:
     """Write a LoRA adapter for the "attention" model. It changes cached keys and values too."""
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_type(gguf.GGUFType.ADAPTER)
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
     writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, float(rank))
-    weights = _Weights(writer, seed)
+    weights = _Weights(writer, seed, kind)
     for layer in range(LAYERS):
         for part in ("attn_q", "attn_k", "attn_v"):
             name = f"blk.{layer}.{part}.weight"
@@ -94,15 +96,16 @@ def write_adapter(path: str | Path, *, seed: int = 0, rank: int = 4) -> Path:
 
 
 class _Weights:
-    def __init__(self, writer: gguf.GGUFWriter, seed: int) -> None:
+    def __init__(self, writer: gguf.GGUFWriter, seed: int, kind: type = np.float32) -> None:
         self._writer = writer
+        self._kind = kind
         self._random = np.random.default_rng(seed)
 
     def normal(self, *shape: int) -> np.ndarray:
         return self._random.standard_normal(shape)
 
     def add(self, name: str, values: np.ndarray) -> None:
-        self._writer.add_tensor(name, values.astype(np.float32))
+        self._writer.add_tensor(name, values.astype(self._kind))
 
     def matrix(self, name: str, rows: int, columns: int, *, gain: float = 1) -> None:
         self.add(f"{name}.weight", self.normal(rows, columns) * gain / columns**0.5)

@@ -16,13 +16,14 @@ from llamaloom.host.reservations import available_ram
 from llamaloom.host.sizes import format_bytes
 from llamaloom.models.cache import cached_models
 from llamaloom.native import devices
+from llamaloom.native.kernels.choice import choose
 
 _BINDINGS = "llama-cpp-python"
 
 
 @click.command()
 def command() -> None:
-    """Show llama.cpp's version, CPU features, devices, usable threads and memory."""
+    """Show llama.cpp's version, CPU features, kernels, devices, usable threads and memory."""
     sizes = [model.size for model in cached_models()]
     rows = [
         ("llamaloom", version("llamaloom")),
@@ -43,6 +44,7 @@ def _engine_rows() -> list[tuple[str, str]]:
     rows = [
         ("Engine", f"llama.cpp {devices.engine_version()}, in {_BINDINGS} {version(_BINDINGS)}"),
         ("CPU features", " ".join(devices.cpu_features()) or "none"),
+        ("Kernels", str(choose())),
     ]
     for device in devices.devices():
         # llama.cpp reports all of the host's RAM as free, whatever is in use.

@@ -20,6 +20,8 @@ from llamaloom.host.sizes import format_bytes
 from llamaloom.models.inspection import GGUFInfo, read_gguf
 from llamaloom.models.layers import memory_kind, setting
 from llamaloom.models.memory import CACHE_TYPES, MemoryEstimate, estimate
+from llamaloom.native.kernels.choice import Choice, choose
+from llamaloom.native.kernels.device import is_packed
 from llamaloom.runtime.sources import resolve
 
 _TEMPLATE = "tokenizer.chat_template"
@@ -63,17 +65,27 @@ def command(
     trained = setting(info, "context_length") or 4096
     sizes = sizes or tuple(sorted({min(4096, trained), trained}))
     is_model = bool(info.tensors) and info.metadata.get("general.type") != "adapter"
+    kernels = choose()
+    options["packed"] = bool(kernels.kernels)
     needs = {size: estimate(info, context_size=size, **options) for size in sizes if is_model}
-    (_echo_json if as_json else _echo_text)(info, needs)
+    (_echo_json if as_json else _echo_text)(info, needs, _kernels_for(info, kernels))
 
 
-def _echo_json(info: GGUFInfo, needs: dict[int, MemoryEstimate]) -> None:
+def _kernels_for(info: GGUFInfo, choice: Choice) -> str:
+    types = dict.fromkeys(tensor.type for tensor in info.tensors if is_packed(tensor))
+    if not choice.kernels:
+        return str(choice)
+    return f"{choice}, on {', '.join(types)} weights" if types else f"{choice}, on no weights"
+
+
+def _echo_json(info: GGUFInfo, needs: dict[int, MemoryEstimate], kernels: str) -> None:
     record = {
         "files": list(map(str, info.paths)),
         "architecture": info.architecture,
         "parameters": info.parameters,
         "bytes": info.size,
         "bytes_by_type": _bytes_by_type(info),
+        "kernels": kernels,
         "estimates": [{"context_size": size, **asdict(need)} for size, need in needs.items()],
         "metadata": {key: _json_safe(value) for key, value in info.metadata.items()},
         "array_lengths": info.array_lengths,
@@ -81,7 +93,7 @@ def _echo_json(info: GGUFInfo, needs: dict[int, MemoryEstimate]) -> None:
     click.echo(json.dumps(record, indent=2))
 
 
-def _echo_text(info: GGUFInfo, needs: dict[int, MemoryEstimate]) -> None:
+def _echo_text(info: GGUFInfo, needs: dict[int, MemoryEstimate], kernels: str) -> None:
     types = ", ".join(f"{name} {format_bytes(size)}" for name, size in _bytes_by_type(info).items())
     summary = [
         *(("File", str(path)) for path in info.paths),
@@ -90,7 +102,8 @@ def _echo_text(info: GGUFInfo, needs: dict[int, MemoryEstimate]) -> None:
         ("Weights", f"{format_bytes(info.size)} ({types})" if types else "none"),
         ("Vocabulary", f"{info.vocab_size:,} tokens"),
     ]
-    echo_columns([*summary, ("State", memory_kind(info))] if needs else summary)
+    of_a_model = [("State", memory_kind(info)), ("Kernels", kernels)]
+    echo_columns(summary + of_a_model if needs else summary)
     click.echo("\nMetadata")
     keys = sorted({*info.metadata, *info.array_lengths} - {_TEMPLATE})
     echo_columns([("", key, _brief(info, key)) for key in keys])

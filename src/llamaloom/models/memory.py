@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from llamaloom.errors import InputError
 from llamaloom.models.inspection import GGUFInfo
 from llamaloom.models.layers import Layer, read_layers, setting
-from llamaloom.models.tensor_types import BY_NAME
+from llamaloom.models.tensor_types import BY_NAME, PACKED_TYPES
 
 CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 
@@ -70,11 +70,13 @@ def estimate(
     flash_attention: bool | None = None,
     full_window: bool = False,
     cpu_experts: bool = False,
+    packed: bool = False,
 ) -> MemoryEstimate:
     """Estimate the memory of a model and one context. Pass `gpu_layers=0` where there is no GPU.
 
     `sequences` counts native sequences, and `outputs` the most rows of logits in a batch. The
     pool defaults to `context_size` cells for each sequence. A negative `gpu_layers` means all.
+    `packed` says that our kernels run the model.
     """
     for kind in (key_type, value_type):
         if kind not in CACHE_TYPES:
@@ -117,12 +119,14 @@ def estimate(
     matrices += [
         tensor for tensor in info.tensors if tensor.name == "output.weight" and not offloads
     ]
+    # Our kernels drop the originals of what they pack.
+    twice = _REARRANGED.difference(PACKED_TYPES if packed else ())
     return MemoryEstimate(
         model_ram + _vocabulary(info),
         model_vram,
         side(layers[:first_on_gpu], has_output=not offloads) + masks + logits + tables,
         side(layers[first_on_gpu:], has_output=True) + masks if offloads else 0,
-        sum(tensor.bytes for tensor in matrices if tensor.type in _REARRANGED),
+        sum(tensor.bytes for tensor in matrices if tensor.type in twice),
     )
 
 

@@ -66,3 +66,5 @@ _TYPES = [
 
 BY_CODE = {kind.code: kind for kind in _TYPES}
 BY_NAME = {kind.name: kind for kind in _TYPES}
+# Those that our own kernels multiply.
+PACKED_TYPES = ("q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k", "f16", "bf16")

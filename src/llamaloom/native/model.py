@@ -71,7 +71,7 @@ class NativeModel:
         params.split_mode = SPLIT_MODES.index(split_mode)
         params.main_gpu = main_gpu
         params.tensor_split = split = _tensor_split(tensor_split or (), api.llama_max_devices())
-        rules = (_Override * (len(overrides) + 1))(*overrides) if overrides else None
+        rules = (_Override * 2)(_Override(*overrides[0])) if overrides else None
         params.tensor_buft_overrides = ctypes.cast(rules or 0, ctypes.c_void_p)
         pointer = _load(api, path, params, on_progress)
         self.packed_bytes = self.device.loaded() if self.device else 0

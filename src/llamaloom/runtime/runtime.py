@@ -16,6 +16,7 @@ from llamaloom.engine.kv.memory import Memory
 from llamaloom.engine.kv.statefile import Identity
 from llamaloom.engine.kv.tape import CacheKey
 from llamaloom.engine.speculation.speculator import Speculator
+from llamaloom.engine.speculation.throttle import HOPEFUL_SLOPE, PACKED_SLOPE
 from llamaloom.models.inspection import fingerprint
 from llamaloom.runtime import sizing
 from llamaloom.runtime.config import ContextConfig
@@ -45,10 +46,13 @@ class Runtime:
             draft = None if config.draft is None else open_draft(weights, config, size)
             undo.pop_all()
         self.workspace = Workspace(Memory(sized.backend), self.vocabulary, size)
+        slope = (
+            PACKED_SLOPE if weights.native.packed_bytes > weights.info.size / 2 else HOPEFUL_SLOPE
+        )
         batcher = Batcher(
             self.workspace,
             Decoder(Claim(config.threads), self.workspace.stats),
-            Speculator(self.workspace.memory, draft),
+            Speculator(self.workspace.memory, draft, slope),
             max_running=config.sequences,
             cache_bytes=cache_bytes,
             policy=config.batching,

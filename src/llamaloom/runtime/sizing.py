@@ -38,7 +38,8 @@ def create(weights: Weights, config: ContextConfig, slots: int) -> SizedContext:
     def need(cells: int) -> MemoryEstimate:
         return _estimate(weights, params, cells)
 
-    spare = available_ram() - need(smallest).model_ram
+    # Mapped weights count as available, but packed ones have been taken already.
+    spare = available_ram() - need(smallest).model_ram + weights.native.packed_bytes
     ram, vram = int(spare * HEADROOM), int(available_vram(free_vram()) * HEADROOM)
     size = largest if pool else fit_context_size(need, smallest, largest, ram=ram, vram=vram)
     size = size or smallest
@@ -98,9 +99,9 @@ def _pass_cost(weights: Weights, params: ContextParams) -> float | None:
     """Reading the weights once more takes about as long as four rows do."""
     tiles = params.key_type == params.value_type in ("f16", "f32")
     on_cpu = not weights.info.gpu_layers and params.flash_attention is not False
-    ours = weights.native.kernels.attends(
-        params.key_type, params.value_type, params.flash_attention
-    )
+    # A model with neither kind of position has ALiBi, which our attention leaves to llama.cpp.
+    positions = weights.native.rotary or weights.gguf.tensor("position_embd.weight")
+    ours = weights.native.device and positions
     if ours or not (tiles and on_cpu and weights.info.memory == "attention"):
         return None
     width = setting(weights.gguf, "block_count") * setting(weights.gguf, "embedding_length")

@@ -1,4 +1,4 @@
-from llamaloom.engine.speculation.throttle import Throttle
+from llamaloom.engine.speculation.throttle import PACKED_SLOPE, Throttle
 
 
 def measured(costs):
@@ -45,3 +45,10 @@ def test_one_slow_step_does_not_rule_a_size_out_for_good():
 def test_one_lucky_step_does_not_make_rows_look_free_under_load():
     throttle = measured({1: 20, 16: 170, 18: 165})
     assert not any(throttle.lengths([[0.4]] * 16, requests=16, rows=16, room=16))
+
+
+def test_a_doubtful_draft_is_tried_only_where_rows_may_be_nearly_free():
+    for throttle, expected in ((Throttle(), [0]), (Throttle(PACKED_SLOPE), [1])):
+        throttle.costs.observe(1, 0.02)
+        throttle.costs.observe(1, 0.02)
+        assert throttle.lengths([[0.2, 0.02]], requests=1, rows=1, room=60) == expected

@@ -22,7 +22,7 @@ def has_simde():
 
 def emulated():
     """Every instruction set, with all but AVX2 made of SIMDe's portable functions."""
-    flags = ["-O1", "-DEMULATED", "-Wno-psabi"]
+    flags = ["-O1", "-DEMULATED", "-Wno-psabi", "-Werror"]
     if SANITIZED:
         flags += ["-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     sources = sorted([*build.FOLDER.rglob("*.[ch]"), EMULATION])

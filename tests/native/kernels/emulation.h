@@ -22,7 +22,9 @@ static inline __m512i widened_shorts(__m256i x) {
 
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtepu16_epi32
+#undef _mm512_madd_epi16
 #undef _mm256_dpbusd_avx_epi32
 #define _mm512_cvtph_ps widened_halves
 #define _mm512_cvtepu16_epi32 widened_shorts
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32

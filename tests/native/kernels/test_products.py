@@ -3,9 +3,8 @@ from ctypes import c_bool
 import numpy as np
 import pytest
 
-from llamaloom.models.tensor_types import BY_NAME
+from llamaloom.models.tensor_types import BY_NAME, PACKED_TYPES
 from llamaloom.native.kernels import reference
-from llamaloom.native.kernels.device import PACKED_TYPES
 from llamaloom.native.kernels.graph import Graph, ggml, read
 from llamaloom.native.kernels.selftest import first_failure
 

@@ -12,7 +12,7 @@ from llamaloom.engine.kv.tape import Tape
 from llamaloom.engine.speculation.draft_model import Decode, DraftModel
 from llamaloom.engine.speculation.drafters import AutoDrafter, UserDrafter
 from llamaloom.engine.speculation.suffix import History
-from llamaloom.engine.speculation.throttle import HitRates, Throttle
+from llamaloom.engine.speculation.throttle import HOPEFUL_SLOPE, HitRates, Throttle
 
 _HISTORIES = 16
 _LONGEST_MODEL_DRAFT = 12
@@ -21,8 +21,10 @@ _LONGEST_MODEL_DRAFT = 12
 class Speculator:
     """One context's history, hit rates and step costs."""
 
-    def __init__(self, memory: Memory, model: DraftModel | None = None) -> None:
-        self.throttle = Throttle()
+    def __init__(
+        self, memory: Memory, model: DraftModel | None = None, slope: float = HOPEFUL_SLOPE
+    ) -> None:
+        self.throttle = Throttle(slope)
         self.model = model
         self._memory = memory
         self._rates = HitRates()

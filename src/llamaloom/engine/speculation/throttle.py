@@ -8,8 +8,10 @@ from collections.abc import Callable, Hashable, Sequence
 
 _EXACT_ROWS = 16
 _MANY_ROWS = 8
-# Until it is measured, a further row is taken to cost this share of the mean row.
-_HOPEFUL_SLOPE = 0.3
+# Until it is measured, a further row is taken to cost this share of the mean row. On packed
+# weights the first few are nearly free, and a draft that is never tried would never show it.
+HOPEFUL_SLOPE = 0.3
+PACKED_SLOPE = 0.06
 _MEMORY = 0.985
 _PRIOR_WEIGHT = 4.0
 _MARGIN = 1.03
@@ -43,7 +45,8 @@ class StepCosts:
     level drifts with the context's length and the machine's load, and is tracked apart.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, slope: float = HOPEFUL_SLOPE) -> None:
+        self._slope = slope
         self._level = 1.0
         self._sizes: list[int] = []
         self._shape: dict[int, float] = {}
@@ -82,13 +85,13 @@ class StepCosts:
             doubt = _PROBE_DISCOUNT if self._seen[size] == 1 else 1.0
             return doubt * self._level * self._shape[size] * rows / size
         if not self._sizes:
-            return 1.0 + _HOPEFUL_SLOPE * (rows - 1)
+            return 1.0 + self._slope * (rows - 1)
         index = bisect.bisect(self._sizes, rows)
         low = self._sizes[max(0, index - 1)]
         if index == 0:
             return self._level * self._shape[low] * (rows + 2) / (low + 2)
         if index == len(self._sizes):
-            slope = self._shape[low] / low * (1 - (1 - _HOPEFUL_SLOPE) / math.sqrt(low))
+            slope = self._shape[low] / low * (1 - (1 - self._slope) / math.sqrt(low))
         else:
             high = self._sizes[index]
             slope = (self._shape[high] - self._shape[low]) / (high - low)
@@ -98,8 +101,8 @@ class StepCosts:
 class Throttle:
     """Picks the drafts that give the most tokens a second, which may be none."""
 
-    def __init__(self) -> None:
-        self.costs = StepCosts()
+    def __init__(self, slope: float = HOPEFUL_SLOPE) -> None:
+        self.costs = StepCosts(slope)
         self._declined = 0
 
     def lengths(

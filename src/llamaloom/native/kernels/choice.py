@@ -33,12 +33,6 @@ class Choice:
     name: str = ""
     reason: str = ""
 
-    def attends(self, key_type: str, value_type: str, flash_attention: bool | None) -> bool:
-        """Whether our attention serves a context with these options."""
-        # llama.cpp narrows an f32 cache before it attends.
-        floats = {key_type, value_type} <= {"f16", "f32"}
-        return bool(self.kernels) and floats and flash_attention is not False
-
     def __str__(self) -> str:
         return f"llamaloom's, for {self.name}" if self.kernels else f"llama.cpp's: {self.reason}"
 

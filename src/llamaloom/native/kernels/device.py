@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from llamaloom.errors import InsufficientMemoryError
 from llamaloom.models.header import TensorInfo
+from llamaloom.models.tensor_types import PACKED_TYPES
 from llamaloom.native.library import library
 
 LIBRARY = Path(__file__).with_name("libloom.so")
-PACKED_TYPES = ("q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k", "f16", "bf16")
 PANEL = 32
 
 _Finder = ctypes.CFUNCTYPE(c_void_p, c_char_p)

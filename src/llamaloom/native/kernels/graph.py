@@ -60,7 +60,7 @@ class Graph(ExitStack):
         shape = (*blocks.shape[:-1], blocks.shape[-1] // layout.block_bytes * layout.block)
         context = self._context()
         tensor = _tensor(context, kind, shape)
-        self._allocate(context, self._device and self._device.weights)
+        self._allocate(context, self._device.weights if self._device else None)
         _write(tensor, blocks)
         return tensor
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from llamaloom.models.tensor_types import PACKED_TYPES
 from llamaloom.native.kernels import reference
-from llamaloom.native.kernels.device import PACKED_TYPES, Device
+from llamaloom.native.kernels.device import Device
 from llamaloom.native.kernels.graph import Graph
 from llamaloom.native.kernels.reference import Array
 

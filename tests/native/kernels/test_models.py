@@ -1,0 +1,120 @@
+"""Whole models on our kernels, against the same files on the stock ones."""
+
+import numpy as np
+import pytest
+
+import llamaloom as ll
+from benchmarks.divergence import widened
+from llamaloom.models.inspection import read_gguf
+from llamaloom.native import model as loading
+from llamaloom.native.kernels.device import is_packed
+from llamaloom.native.quantize import quantize
+from llamaloom.runtime.sources import resolve
+from tests.conftest import SMOL
+from tests.support.tiny_models import write_adapter
+
+TEXT = "The loom weaves many threads into one cloth, and the weaver counts them all."
+
+
+def counts(model):
+    return model._weights.native.device.counts()
+
+
+def scores(model, *, lora=None, **options):
+    with ll.LLM(model, **options) as llm:
+        return np.array(llm.score(TEXT[:8], [TEXT[8:]], lora=lora)[0].logprobs)
+
+
+@pytest.fixture(scope="module")
+def stock_smol():
+    with ll.Model(SMOL, kernels=False) as model:
+        yield model
+
+
+@pytest.fixture
+def halved(tiny_paths, tmp_path):
+    def convert(kind):
+        quantize(tiny_paths[kind], tmp_path / "half.gguf", "F16")
+        return tmp_path / "half.gguf"
+
+    return convert
+
+
+def test_every_matrix_and_attention_of_a_real_model_is_ours(stock_smol):
+    with ll.Model(SMOL) as model, model.context() as context:
+        before = counts(model)
+        context.sequence().logits(model.tokenize(TEXT))
+        after = counts(model)
+        assert after.attentions - before.attentions == 30
+        assert after.products - before.products == 30 * 7 + 1
+        assert after.unpacked_bytes == 0
+        # The embeddings, which the output shares, are among them once.
+        tensors = read_gguf(model.info.path).tensors
+        assert after.packed_bytes == sum(t.bytes for t in tensors if is_packed(t))
+    assert stock_smol._weights.native.device is None
+
+
+def test_ours_are_closer_than_the_stock_kernels_to_the_same_weights_in_f32(
+    smol_model, stock_smol, tmp_path
+):
+    with ll.Model(widened(smol_model.info.path, tmp_path), kernels=False) as wide:
+        exact = scores(wide)
+    ours, stock = (np.abs(scores(model) - exact) for model in (smol_model, stock_smol))
+    assert ours.max() < 0.2
+    assert ours.mean() < stock.mean()
+
+
+@pytest.mark.parametrize("kind", ["attention", "window", "recurrent", "hybrid"])
+@pytest.mark.parametrize("options", [{}, {"mmap": False}, {"mlock": True, "split_mode": "none"}])
+def test_each_kind_of_memory_agrees(halved, kind, options):
+    path = halved(kind)
+    with ll.Model(path, **options) as ours, ll.Model(path, kernels=False) as stock:
+        assert scores(ours) == pytest.approx(scores(stock), abs=0.03)
+        assert counts(ours).products > 0
+
+
+@pytest.mark.parametrize(
+    "options", [{"key_type": "q8_0", "value_type": "q8_0"}, {"flash_attention": False}]
+)
+def test_attention_that_is_not_ours_runs_on_the_stock_kernels(stock_smol, options):
+    with ll.Model(SMOL) as model:
+        assert scores(model, **options) == pytest.approx(scores(stock_smol, **options), abs=0.4)
+        assert counts(model).attentions == 0 < counts(model).products
+
+
+@pytest.mark.parametrize(("rank", "kind"), [(4, np.float32), (32, np.float16)])
+def test_an_adapter_applies_whether_or_not_it_is_packed(halved, tmp_path, rank, kind):
+    path, adapter = halved("attention"), write_adapter(tmp_path / "a.gguf", rank=rank, kind=kind)
+    with ll.Model(path) as ours, ll.Model(path, kernels=False) as stock:
+        packed = counts(ours).packed_bytes
+        adapted = scores(ours, lora=adapter)
+        assert adapted == pytest.approx(scores(stock, lora=adapter), abs=0.03)
+        assert np.abs(adapted - scores(ours)).max() > 0.5
+        assert (counts(ours).packed_bytes > packed) == (rank == 32)
+
+
+@pytest.mark.parametrize("saved_by_ours", [True, False])
+def test_a_state_file_opens_on_the_other_kernels(smol_model, stock_smol, tmp_path, saved_by_ours):
+    writer, reader = (smol_model, stock_smol)[:: 1 if saved_by_ours else -1]
+    with writer.context() as context:
+        sequence = context.sequence()
+        sequence.feed(writer.tokenize("The capital of France"))
+        sequence.save(tmp_path / "state")
+    with reader.context() as context:
+        sequence = context.sequence()
+        sequence.load(tmp_path / "state")
+        assert reader.detokenize([sequence.logits(reader.tokenize(" is")).argmax()]) == " Paris"
+        assert context.stats().computed_tokens == 1
+
+
+def test_a_model_too_large_to_copy_stays_mapped(monkeypatch, stock_smol):
+    monkeypatch.setattr(loading, "available_ram", lambda: resolve(SMOL).stat().st_size // 2)
+    with ll.Model(SMOL) as model:
+        assert scores(model) == pytest.approx(scores(stock_smol), abs=0.3)
+        assert counts(model).packed_bytes == 0 < counts(model).attentions
+
+
+def test_an_encoder_agrees():
+    source, texts = "sentence-transformers/all-MiniLM-L6-v2", [TEXT, "Tea.", TEXT * 9]
+    with ll.Embedder(source) as ours, ll.Embedder(source, kernels=False) as stock:
+        np.testing.assert_allclose(ours.embed(texts), stock.embed(texts), atol=1e-3)
