@@ -20,7 +20,7 @@ from llamaloom.host.sizes import format_bytes
 from llamaloom.models.inspection import GGUFInfo, read_gguf
 from llamaloom.models.layers import memory_kind, setting
 from llamaloom.models.memory import CACHE_TYPES, MemoryEstimate, estimate
-from llamaloom.native.kernels.choice import Choice, choose
+from llamaloom.native.kernels.choice import Choice, installed
 from llamaloom.native.kernels.device import is_packed
 from llamaloom.runtime.sources import resolve
 
@@ -65,7 +65,7 @@ def command(
     trained = setting(info, "context_length") or 4096
     sizes = sizes or tuple(sorted({min(4096, trained), trained}))
     is_model = bool(info.tensors) and info.metadata.get("general.type") != "adapter"
-    kernels = choose()
+    kernels = installed()
     options["packed"] = bool(kernels.kernels)
     needs = {size: estimate(info, context_size=size, **options) for size in sizes if is_model}
     (_echo_json if as_json else _echo_text)(info, needs, _kernels_for(info, kernels))
@@ -85,7 +85,7 @@ def _echo_json(info: GGUFInfo, needs: dict[int, MemoryEstimate], kernels: str) -
         "parameters": info.parameters,
         "bytes": info.size,
         "bytes_by_type": _bytes_by_type(info),
-        "kernels": kernels,
+        "cpu_kernels": kernels,
         "estimates": [{"context_size": size, **asdict(need)} for size, need in needs.items()],
         "metadata": {key: _json_safe(value) for key, value in info.metadata.items()},
         "array_lengths": info.array_lengths,
@@ -102,7 +102,7 @@ def _echo_text(info: GGUFInfo, needs: dict[int, MemoryEstimate], kernels: str) -
         ("Weights", f"{format_bytes(info.size)} ({types})" if types else "none"),
         ("Vocabulary", f"{info.vocab_size:,} tokens"),
     ]
-    of_a_model = [("State", memory_kind(info)), ("Kernels", kernels)]
+    of_a_model = [("State", memory_kind(info)), ("Kernels on a CPU", kernels)]
     echo_columns(summary + of_a_model if needs else summary)
     click.echo("\nMetadata")
     keys = sorted({*info.metadata, *info.array_lengths} - {_TEMPLATE})

@@ -15,9 +15,9 @@ from tests.support.engine_source import engine_version
 
 @pytest.fixture
 def afresh():
-    choice._checked.cache_clear()
+    choice._opened.cache_clear()
     yield
-    choice._checked.cache_clear()
+    choice._opened.cache_clear()
 
 
 def test_the_fastest_set_is_the_default():

@@ -39,36 +39,46 @@ class Choice:
 
 def choose(wanted: bool = True) -> Choice:
     """The kernels that a model loaded now would get."""
+    if not wanted:
+        return Choice(reason="ours were turned off")
+    if not (found := installed()).kernels:
+        return found
+    if gpus():
+        return Choice(reason="there is a GPU")
+    with _lock:
+        return _checked(found.kernels, found.name)
+
+
+def installed() -> Choice:
+    """As much of the choice as can be made without loading llama.cpp."""
     switch = os.environ.get(_VARIABLE, "").strip().lower() or "1"
     if switch not in _SWITCH:
         raise InputError(f"{_VARIABLE} must be 0 or 1, not {switch!r:.80}.")
     if not _SWITCH[switch]:
         return Choice(reason=f"{_VARIABLE} turns ours off")
-    if not wanted:
-        return Choice(reason="ours were turned off")
-    if gpus():
-        return Choice(reason="there is a GPU")
     with _lock:
-        return _checked()
+        return _opened()
 
 
 @functools.cache
-def _checked() -> Choice:
+def _opened() -> Choice:
     if not LIBRARY.exists():
-        return Choice(
-            reason="ours were not built, which takes a C compiler and an x86-64 processor"
-        )
+        return Choice(reason="ours were not built, which takes a C compiler and an x86-64 system")
     try:
         kernels = Kernels(LIBRARY)
     except (OSError, AttributeError) as error:
         return _mismatch(f"ours do not load ({error})")
     if not kernels.sets:
         return Choice(reason="this processor lacks AVX2")
+    return Choice(kernels, kernels.sets[0])
+
+
+@functools.cache
+def _checked(kernels: Kernels, name: str) -> Choice:
     if problem := _other_build():
         return _mismatch(problem)
     if not kernels.bind():
         return _mismatch("this build of llama.cpp is not laid out as ours expect")
-    name = kernels.sets[0]
     if failure := first_failure(Device(kernels, name)):
         return _mismatch(f"ours, for {name}, failed their self-test on {failure}")
     return Choice(kernels, name)
