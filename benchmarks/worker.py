@@ -25,7 +25,7 @@ def run_here(setup: Setup) -> tuple[Run, list[str]]:
         before = contestant.counters()
         outcome = drive(contestant, job)
         counted = {name: total - before[name] for name, total in contestant.counters().items()}
-        figures = {**outcome.figures, **counted, **_peak_memory(contestant.pid)}
+        figures = {**outcome.figures, **counted, **peak_memory(contestant.pid)}
     if "decode_seconds" in figures:
         figures["decode_share"] = figures.pop("decode_seconds") / outcome.seconds
     if "rows" in figures:
@@ -49,8 +49,8 @@ def run_apart(setup: Setup) -> Run:
     return Run(**json.loads(done.stdout.splitlines()[-1]))
 
 
-def _peak_memory(pid: int) -> dict[str, float]:
-    # The most that was ever resident, mapped weights included. Only Linux keeps this mark.
+def peak_memory(pid: int) -> dict[str, float]:
+    """The most that was ever resident, mapped weights included. Only Linux keeps this mark."""
     status = Path(f"/proc/{pid}/status")
     mark = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
     return {"peak_mib": int(mark[1]) / 1024} if mark else {}

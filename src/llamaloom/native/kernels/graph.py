@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
@@ -76,6 +76,11 @@ class Graph(ExitStack):
 
     def compute(self, *results: int) -> list[NDArray[np.float32]]:
         """Run the graph once, and give each result's values, flat."""
+        self.runner(*results)()
+        return [read(tensor).view(np.float32) for tensor in results]
+
+    def runner(self, *results: int) -> Callable[[], None]:
+        """Allocate the graph, and return what runs it."""
         graph = ggml("new_graph", self._plain)
         for tensor in results:
             ggml("build_forward_expand", graph, tensor)
@@ -88,9 +93,12 @@ class Graph(ExitStack):
         registry = ggml("backend_dev_backend_reg", device)
         setter = ggml("backend_reg_get_proc_address", registry, b"ggml_backend_set_n_threads")
         ctypes.CFUNCTYPE(None, c_void_p, c_int)(setter)(backend, self._threads)
-        if ggml("backend_graph_compute", backend, graph, result=c_int):
-            raise InsufficientMemoryError("There is not enough memory to compute a graph.")
-        return [read(tensor).view(np.float32) for tensor in results]
+
+        def run() -> None:
+            if ggml("backend_graph_compute", backend, graph, result=c_int):
+                raise InsufficientMemoryError("There is not enough memory to compute a graph.")
+
+        return run
 
     def _context(self) -> int:
         context: int = ggml("init", _Memory(_HEADER_BYTES, None, True))

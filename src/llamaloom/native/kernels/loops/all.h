@@ -16,6 +16,12 @@
 #include "merge.h"
 #include "rows.h"
 
+INLINE void prefetch_outputs(const struct chunk *chunk, int64_t column) {
+    for (int row = 0; row < chunk->rows; row++)
+        UNROLLED (line, PANEL / 16)
+            __builtin_prefetch(chunk->out[row] + column + 16 * line, 1, 2);
+}
+
 static void write_sums(const float *sums, const struct chunk *chunk, int64_t column, int columns) {
     for (int row = 0; row < chunk->rows; row++, sums += PANEL) {
         const float unit = chunk->units ? chunk->units[row] : 1;
@@ -30,6 +36,7 @@ static void write_sums(const float *sums, const struct chunk *chunk, int64_t col
     static void multiply_##format(const uint8_t *panel, const struct chunk *chunk, int64_t column, \
                                   int columns) {                                                   \
         _Alignas(64) float sums[CHUNK * PANEL];                                                    \
+        prefetch_outputs(chunk, column);                                                           \
         loop(format, panel, chunk, sums);                                                          \
         write_sums(sums, chunk, column, columns);                                                  \
     }
