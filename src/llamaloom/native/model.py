@@ -6,23 +6,21 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from llamaloom.errors import InputError, InsufficientMemoryError, ModelError
-from llamaloom.host.cpus import usable_cpus
 from llamaloom.host.interrupts import held_interrupts
-from llamaloom.host.reservations import available_ram
-from llamaloom.models.inspection import GGUFInfo, read_gguf
+from llamaloom.models.inspection import read_gguf
 from llamaloom.native.handle import Handle
-from llamaloom.native.kernels.choice import Choice, choose
-from llamaloom.native.kernels.device import Device, Kernels, is_packed
+from llamaloom.native.kernels.choice import choose
+from llamaloom.native.kernels.placement import place, shares_embeddings
 from llamaloom.native.library import captured_errors, library
 from llamaloom.native.vocabulary import NativeVocabulary
 
 SPLIT_MODES = ("none", "layer", "row", "tensor")
 _EXPERTS = rb"\.ffn_[a-z_]+_(ch)?exps"
 _EMBEDDINGS = rb"^token_embd\.weight$"
-_PACKED_SHARE = 0.85
 _NO_ROPE = -1
 
 
@@ -52,32 +50,25 @@ class NativeModel:
         params = api.llama_model_default_params()
         params.vocab_only = vocab_only
         params.n_gpu_layers = gpu_layers
-        self.kernels = choose(kernels) if not vocab_only else Choice(reason="it has no weights")
-        self.device: Device | None = None
-        devices = None
-        overrides = [(_EXPERTS, _cpu_buffers(api))] if cpu_experts else []
-        if self.kernels.kernels:
-            info = read_gguf(path)
-            # A lock on the mapping would hold the file's pages beside their packed copy.
-            mmap = mmap and not mlock
-            self.device = _device_for(self.kernels.kernels, self.kernels.name, info, mmap, mlock)
-            devices = (ctypes.c_void_p * 2)(self.device.pointer)
-            params.devices, params.n_gpu_layers = ctypes.addressof(devices), -1
-            split_mode, tensor_split, main_gpu = "layer", None, 0
-            # Looked up in their packed form, embeddings that the output shares are held once.
-            shared = self.device.packs and _shares_embeddings(info)
-            overrides = [(_EMBEDDINGS, self.device.weights)] if shared else []
         params.load_mode = int(mmap) + 2 * int(mlock)
         params.split_mode = SPLIT_MODES.index(split_mode)
         params.main_gpu = main_gpu
         params.tensor_split = split = _tensor_split(tensor_split or (), api.llama_max_devices())
-        rules = (_Override * 2)(_Override(*overrides[0])) if overrides else None
-        params.tensor_buft_overrides = ctypes.cast(rules or 0, ctypes.c_void_p)
-        pointer = _load(api, path, params, on_progress)
+        overrides = _experts_on_cpu(api) if cpu_experts else None
+        self.kernels = choose(kernels and not vocab_only)
+        self.device = None
+        with ExitStack() as load:
+            if self.kernels.kernels:
+                info = read_gguf(path)
+                self.device = place(params, self.kernels.kernels, self.kernels.name, info, load)
+                once = self.device.packs and shares_embeddings(info)
+                overrides = _override(_EMBEDDINGS, self.device.weights) if once else None
+            params.tensor_buft_overrides = ctypes.cast(overrides or 0, ctypes.c_void_p)
+            pointer = _load(api, path, params, on_progress)
         self.packed_bytes = self.device.loaded() if self.device else 0
 
         # llama.cpp keeps pointers to these, so they live as long as the model.
-        def free(model: int, _kept: object = (split, rules, devices, self.device)) -> None:
+        def free(model: int, _kept: object = (split, overrides, self.device)) -> None:
             api.llama_model_free(model)
 
         self.handle = Handle(pointer, free, "model")
@@ -153,17 +144,10 @@ def _tensor_split(shares: Sequence[float], devices: int) -> Any:
     return (ctypes.c_float * devices)(*shares)
 
 
-def _cpu_buffers(api: Any) -> int:
-    return int(ctypes.CFUNCTYPE(ctypes.c_void_p)(("ggml_backend_cpu_buffer_type", api._lib))())
+def _experts_on_cpu(api: Any) -> Any:
+    cpu_buffers = ctypes.CFUNCTYPE(ctypes.c_void_p)(("ggml_backend_cpu_buffer_type", api._lib))
+    return _override(_EXPERTS, cpu_buffers())
 
 
-def _device_for(kernels: Kernels, name: str, info: GGUFInfo, mmap: bool, mlock: bool) -> Device:
-    # Mapped weights need not fit in memory, but a packed copy must.
-    pack = not mmap or info.size <= _PACKED_SHARE * available_ram()
-    return Device(kernels, name, threads=usable_cpus(), pack=pack, mapped=mmap, lock=mlock)
-
-
-def _shares_embeddings(info: GGUFInfo) -> bool:
-    table = info.tensor("token_embd.weight")
-    generates = info.get("attention.causal") is not False
-    return bool(table and is_packed(table) and generates and not info.tensor("output.weight"))
+def _override(pattern: bytes, buffer_type: int) -> Any:
+    return (_Override * 2)(_Override(pattern, buffer_type))

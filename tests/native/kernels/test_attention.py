@@ -60,7 +60,7 @@ def assert_right(device, given, threads=1, **more):
 @pytest.mark.parametrize("pattern", [causal, window, behind_prefixes, scattered])
 def test_random_shapes_equal_the_reference(device, pattern):
     random = np.random.default_rng(1)
-    groups, sizes = (1, 2, 3, 4, 5, 7, 8, 16, 71), (32, 40, 64, 80, 96, 100, 128, 256)
+    groups, sizes = (1, 2, 3, 4, 5, 7, 8, 16, 71), (32, 33, 40, 64, 80, 96, 100, 128, 256)
     for index, rows in enumerate((1, 2, 3, 4, 9, 16, 33, 70, 15, 1, 130, 5)):
         group, size = groups[index % 9], int(random.choice(sizes))
         seen = pattern(random, rows, rows + int(random.integers(0, 700 if rows < 10 else 200)))
@@ -114,3 +114,11 @@ def test_more_masks_than_are_remembered_each_get_their_plan(device):
         found = graph.compute(*(attend(graph, *given) for given in cases))
     for given, result in zip(cases, found, strict=True):
         np.testing.assert_allclose(result, reference.attention(*given).ravel(), atol=3e-5)
+
+
+@pytest.mark.parametrize("cells", [20, 100, 300])
+def test_threads_that_split_the_heads_of_one_row_change_no_bit(device, cells):
+    random = np.random.default_rng(7)
+    given = inputs(random, causal(random, 1, cells), 7, 2, 32)
+    assert_right(device, given, 16)
+    assert len({computed(device, given, threads).tobytes() for threads in THREADS}) == 1

@@ -5,11 +5,10 @@ import pytest
 
 import llamaloom as ll
 from benchmarks.divergence import widened
+from llamaloom.host.reservations import available_ram, reserve
 from llamaloom.models.inspection import read_gguf
-from llamaloom.native import model as loading
 from llamaloom.native.kernels.device import is_packed
 from llamaloom.native.quantize import quantize
-from llamaloom.runtime.sources import resolve
 from tests.conftest import SMOL
 from tests.support.tiny_models import write_adapter
 
@@ -107,9 +106,11 @@ def test_a_state_file_opens_on_the_other_kernels(smol_model, stock_smol, tmp_pat
         assert context.stats().computed_tokens == 1
 
 
-def test_a_model_too_large_to_copy_stays_mapped(monkeypatch, stock_smol):
-    monkeypatch.setattr(loading, "available_ram", lambda: resolve(SMOL).stat().st_size // 2)
-    with ll.Model(SMOL) as model:
+def test_a_model_with_no_room_for_a_copy_stays_mapped(stock_smol):
+    # Another load in progress has been promised nearly everything.
+    with reserve("Another model", ram=available_ram() + 2**30, check=False):
+        model = ll.Model(SMOL)
+    with model:
         assert scores(model) == pytest.approx(scores(stock_smol), abs=0.3)
         assert counts(model).packed_bytes == 0 < counts(model).attentions
 

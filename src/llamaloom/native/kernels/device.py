@@ -13,7 +13,7 @@ from typing import NamedTuple
 from llamaloom.errors import InsufficientMemoryError
 from llamaloom.models.header import TensorInfo
 from llamaloom.models.tensor_types import PACKED_TYPES
-from llamaloom.native.library import library
+from llamaloom.native.library import held_interrupts, library
 
 LIBRARY = Path(__file__).with_name("libloom.so")
 PANEL = 32
@@ -68,7 +68,8 @@ class Kernels:
         def find(name: bytes) -> int | None:
             return ctypes.cast(getattr(engine, name.decode(), 0), c_void_p).value
 
-        return bool(self.c.loom_bind(_Finder(find)))
+        with held_interrupts():
+            return bool(self.c.loom_bind(_Finder(find)))
 
 
 class Device:
@@ -95,6 +96,7 @@ class Device:
         if not self.pointer:
             raise InsufficientMemoryError("There is not enough memory to start the kernels.")
         weakref.finalize(self, self._c.loom_close, self.pointer).atexit = False
+        self.as_list = (c_void_p * 2)(self.pointer)
         self.weights: int = self._c.loom_weights(self.pointer)
 
     def loaded(self) -> int:

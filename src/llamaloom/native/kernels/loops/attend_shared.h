@@ -37,7 +37,7 @@ struct cell_batch {
 
 INLINE size_t query_tile_floats(const struct attention *a) {
     return sizeof(struct query_tile) / sizeof(float) +
-           (a->key_size + round_up(a->value_size, STRIP)) * QUERY_TILE;
+           round_up((a->key_size + round_up(a->value_size, STRIP)) * QUERY_TILE, 16);
 }
 
 INLINE size_t cell_batch_floats(const struct attention *a) {

@@ -116,17 +116,34 @@ static void attend_shared(const struct task *task, int64_t begin, int64_t end, v
     }
 }
 
+// Attention to `count` KV heads from `first` on, as if there were no others.
+static struct attention some_heads(struct attention a, int first, int count) {
+    a.queries += first * a.group * a.query_head;
+    a.keys += first * a.key_head;
+    a.values += first * a.value_head;
+    a.heads = count * a.group;
+    return a;
+}
+
+// Where there are more threads than parts, they also split the heads, which changes no result.
 static void attend_own(const struct task *task, int64_t begin, int64_t end, void *scratch) {
     const struct shape s = shape_of(task->node);
+    const int most_splits = task->items / (s.rows * s.own_parts);
     for (int item = begin; item < end; item++) {
-        const int row = item / s.own_parts, part = item % s.own_parts, bit = row % s.block_rows;
+        const int split = item % most_splits, part = item / most_splits % s.own_parts;
+        const int row = item / most_splits / s.own_parts, bit = row % s.block_rows;
         const struct plan *plan = plan_at(task, &s, row / s.block_rows);
-        const int parts = own_parts(&s, plan, bit);
-        if (part < parts)
-            task->kernels->attend_own(
-                &s.a, row, 1ull << bit,
-                part_of(plan, plan->own_from[bit], plan->own_to[bit], part, parts), plan->biased,
-                partials_at(task, &s, s.shared_parts + part, row), scratch);
+        const int parts = own_parts(&s, plan, bit), splits = divide_up(most_splits, MAX(parts, 1));
+        if (part >= parts || split >= splits)
+            continue;
+        const int first = s.kv_heads * split / splits;
+        const struct attention a =
+            some_heads(s.a, first, s.kv_heads * (split + 1) / splits - first);
+        const struct partial *out = partials_at(task, &s, s.shared_parts + part, row);
+        task->kernels->attend_own(
+            &a, row, 1ull << bit,
+            part_of(plan, plan->own_from[bit], plan->own_to[bit], part, parts), plan->biased,
+            partial_at(&a, out, first * a.group), scratch);
     }
 }
 
@@ -193,7 +210,7 @@ void add_attention(struct program *p, const struct tensor *node) {
                                   whole(node->src[2]), whole(node->src[3])}};
     add_task(p, &task);
     task.run = attend_own;
-    task.items = s.rows * s.own_parts;
+    task.items = s.rows * s.own_parts * MIN(s.kv_heads, divide_up(p->threads, s.rows));
     task.writes = (struct region){partials + task.writes.bytes, s.own_parts * part_bytes, 0};
     add_task(p, &task);
     add_task(p, &(struct task){

@@ -15,7 +15,7 @@ bool can_rotate(const struct tensor *node) {
     return node->op == OP_ROPE && node->type == TYPE_F32 && x->type == TYPE_F32 &&
            x->nb[0] == sizeof(float) && x->ne[3] == 1 && !skipped &&
            node->op_params[2] != ROPE_TYPE_VISION && rotated_size(node) > 0 &&
-           rotated_size(node) % 16 == 0;
+           rotated_size(node) <= x->ne[0] && rotated_size(node) % 16 == 0;
 }
 
 static void fill_pairs(const struct task *task, int64_t token, int64_t end, void *scratch) {
