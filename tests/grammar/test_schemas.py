@@ -71,6 +71,75 @@ ENFORCED = {
         ['{"kind":"dog","lives":1}'],
         ['{"lives":1}'],
     ),
+    "oneOf with optional tags": (
+        {"oneOf": list(PETS.values())},
+        ['{"kind":"dog","lives":1}', '{"kind":"cat","lives":1}'],
+        ['{"lives":1}'],
+    ),
+    "oneOf required": (
+        record("a", "b", "c", a=INTEGER, b=INTEGER, c=INTEGER)
+        | {"oneOf": [{"required": ["a"]}, {"required": ["b", "c"]}]},
+        ['{"a":1}', '{"a":1,"b":2}', '{"a":1,"c":3}', '{"b":2,"c":3}'],
+        ["{}", '{"b":2}', '{"a":1,"b":2,"c":3}'],
+    ),
+    "oneOf closed": (
+        {"oneOf": [record(n, **{n: INTEGER}) | {"additionalProperties": False} for n in "ab"]},
+        ['{"a":1}', '{"b":1}'],
+        ["{}"],
+    ),
+    "oneOf property types": (
+        {"oneOf": [record(a=INTEGER), record(a=STRING), record(a=record(b=INTEGER))]},
+        ['{"a":1}', '{"a":""}', '{"a":{"b":1}}'],
+        ['{"a":null}'],
+    ),
+    "oneOf patterns": (
+        STRING | {"oneOf": [{"pattern": "^[a-z]+$"}, {"pattern": r"^\d+$"}, {"enum": ["-"]}]},
+        ['"ab"', '"12"', '"-"'],
+        ['"a1"'],
+    ),
+    "oneOf ranges": (
+        {"oneOf": [INTEGER | {"maximum": 0}, INTEGER | {"minimum": 10}]},
+        ["0", "10"],
+        ["5"],
+    ),
+    "oneOf enums": ({"oneOf": [{"enum": [1, 2]}, {"enum": [2, 3]}]}, ["1", "3"], ["2"]),
+    "oneOf items": (
+        {"oneOf": [{"type": "array", "items": kind} for kind in (INTEGER, STRING)]},
+        ["[1,2]", '["a"]'],
+        ["[]", '[1,"a"]'],
+    ),
+    "dependentRequired": (
+        record("card", "address", card=INTEGER, address=record(zip=INTEGER))
+        | {"dependentRequired": {"card": ["address"]}},
+        ["{}", '{"address":{"zip":1}}', '{"card":1,"address":{"zip":1}}'],
+        ['{"card":1}', '{"x":1}', '{"address":{"zip":1,"x":1}}'],
+    ),
+    "dependencies on an undeclared name": (
+        record("a", a=INTEGER) | {"dependencies": {"a": ["b"]}},
+        ["{}", '{"a":1,"b":2}'],
+        ['{"a":1}'],
+    ),
+    "dependentSchemas": (
+        record("a", a=INTEGER) | {"dependentSchemas": {"a": record(b=STRING)}},
+        ["{}", '{"a":1,"b":""}'],
+        ['{"a":1}', '{"a":1,"b":2}', '{"c":1}'],
+    ),
+    "dependencies that branch on a value": (
+        record(pet={"enum": ["no", "yes"]})
+        | {
+            "dependencies": {
+                "pet": {
+                    "oneOf": [
+                        {"properties": {"pet": {"const": "no"}}},
+                        record("pet", pet={"const": "yes"}, age=INTEGER),
+                    ]
+                }
+            }
+        },
+        ['{"pet":"no"}', '{"pet":"yes","age":1}'],
+        ['{"pet":"yes"}'],
+    ),
+    "not anything": ({"anyOf": [{"not": {}}, INTEGER]}, ["1"], ['""']),
     "recursive": (
         record("next", n=INTEGER, next={"$ref": "#"}),
         ['{"n":1,"next":{"n":2,"next":{"n":3}}}'],
@@ -183,7 +252,10 @@ REFUSALS = [
     ("propertyNames", {"propertyNames": {"format": "email"}}),
     ("oneOf", {"oneOf": [INTEGER, {"type": "number"}]}),
     ("oneOf", {"oneOf": [{"const": 1}, {"const": 1.0}]}),
-    ("oneOf", {"oneOf": list(PETS.values())}),
+    ("oneOf", {"oneOf": [STRING | {"pattern": "a"}, STRING | {"pattern": "b"}, INTEGER]}),
+    ("oneOf", {"oneOf": [record("a", a=INTEGER), record(a=INTEGER, b=INTEGER)]}),
+    ("dependencies", {"dependencies": {name: ["z"] for name in "abcdefghi"}}),
+    ("dependentRequired", {"dependentRequired": {"a": "b"}}),
     ("minProperties", {"type": "object", "minProperties": 2}),
     ("maxProperties", record("a", "b", "c", a=True, b=True, c=True) | {"maxProperties": 2}),
     ("minimum", INTEGER | {"minimum": 5, "maximum": 4}),
@@ -318,6 +390,8 @@ def containing(schemas):
         "properties": st.dictionaries(NAMES, schemas, max_size=3),
         "patternProperties": st.dictionaries(st.just("^a"), schemas),
         "propertyNames": st.sampled_from([{"pattern": "^b"}, {"maxLength": 1}, {"enum": ["a"]}]),
+        "dependentRequired": st.dictionaries(NAMES, SIMPLE["required"], max_size=2),
+        "dependentSchemas": st.dictionaries(NAMES, schemas, max_size=2),
         **dict.fromkeys(("items", "additionalProperties"), schemas | st.booleans()),
         **dict.fromkeys(("prefixItems", "allOf", "anyOf", "oneOf"), lists),
     }
@@ -333,6 +407,28 @@ SCHEMAS = st.recursive(with_some_of(SIMPLE), containing, max_leaves=5)
 @given(SCHEMAS, st.sampled_from([INTEGER, record("a", a=ref("shared")), PETS["cat"]]))
 def test_any_schema_is_refused_or_yields_only_valid_values(schema, shared):
     schema = schema | {"$defs": {"shared": shared}}
+    try:
+        grammar = Grammar.json_schema(schema)
+    except GrammarError as error:
+        assert " at #" in str(error)
+        return
+    for text in walks(grammar, 5, limit=150):
+        jsonschema.Draft202012Validator(schema).validate(grammar.value(text))
+
+
+BRANCHES = st.builds(
+    lambda properties, required, others: (
+        {"type": "object", "properties": properties} | {"required": required, **others}
+    ),
+    st.dictionaries(NAMES, SCHEMAS, max_size=2),
+    SIMPLE["required"],
+    st.sampled_from([{}, {"additionalProperties": False}, {"additionalProperties": INTEGER}]),
+)
+
+
+@given(st.lists(BRANCHES | SCHEMAS, min_size=2, max_size=3), BRANCHES | st.just({}))
+def test_a_value_written_for_one_branch_fits_no_other(branches, beside):
+    schema = beside | {"oneOf": branches, "$defs": {"shared": PETS["cat"]}}
     try:
         grammar = Grammar.json_schema(schema)
     except GrammarError as error:

@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterable
+import math
 from dataclasses import dataclass
 from itertools import permutations
-from typing import Any
+from typing import NoReturn
 
 from llamaloom.grammar import keywords
+from llamaloom.grammar.cases import (
+    MAX_CASES,
+    Case,
+    Cases,
+    TooManyCases,
+    kinds,
+    listed_values,
+    value_key,
+)
 from llamaloom.grammar.document import Document, Schema, below, refuse
-from llamaloom.grammar.limits import MAX_COMPARISONS
+from llamaloom.grammar.negation import ways_out
 
-_MAX_CASES = 256
-_MAX_STEPS = 10_000
-_MAX_DEPTH = 32
-_TYPE_OF = {type(None): "null", bool: "boolean", str: "string", list: "array", dict: "object"}
-
-_Case = list[tuple[Schema, str]]
-"""Subschemas, with their paths, that one value must fit together."""
-
-
-class _TooManyCases(Exception):
-    pass
+# The ways to avoid each other branch multiply. Past this many, a branch keeps one for each.
+_MAX_WAYS = 32
 
 
 def declared_names(document: Document, node: Schema, path: str) -> list[str]:
     """The properties that the parts of `node` declare, if it is safe to forbid all others."""
     try:
-        parts = [part for case in _Cases(document).of(node, path) for part, _ in case]
-    except _TooManyCases:
+        parts = [part for case in Cases(document).of(node, path) for part, _ in case]
+    except TooManyCases:
         return []
     needs_others = {"patternProperties", "minProperties", "propertyNames", "const", "enum"}
     if not any("properties" in part for part in parts) or any(
@@ -37,83 +36,55 @@ def declared_names(document: Document, node: Schema, path: str) -> list[str]:
         for part in parts
     ):
         return []
-    names = (n for part in parts for n in (*part.get("properties", ()), *part.get("required", ())))
+    names = (n for p in parts for n in (*p.get("properties", ()), *keywords.needed_names(p)))
     return list(dict.fromkeys(names))
 
 
-def check_exclusive(
+def exclusions(
     document: Document, node: Schema, path: str, *, narrow: bool, tag: str | None
-) -> None:
-    """Refuse a `oneOf` unless what is written for one branch can never fit another."""
-    constants = [_key(b["const"]) for b in node["oneOf"] if isinstance(b, dict) and "const" in b]
-    if len(set(constants)) == len(node["oneOf"]):
-        return
-    cases = _Cases(document)
+) -> dict[int, list[Schema]]:
+    """What each branch of a `oneOf` must fit besides, if it could otherwise fit a second."""
+    constants = [b["const"] for b in node["oneOf"] if isinstance(b, dict) and "const" in b]
+    if len(set(map(value_key, constants))) == len(node["oneOf"]):
+        return {}
+    cases = Cases(document)
     shared = [({"type": node["type"]}, path)] if "type" in node else []
+    found: dict[int, dict[int, list[Schema]]] = {}
     try:
         branches = [
-            (index, _Facts.of(cases, case, shared, narrow=narrow))
+            (index, case, _Facts.of(cases, case, shared, narrow=narrow))
             for index, branch in enumerate(node["oneOf"])
             for case in cases.of(branch, below(path, "oneOf", index))
         ]
-        if len(branches) > _MAX_CASES:
-            raise _TooManyCases
+        if len(branches) > MAX_CASES:
+            raise TooManyCases
         # A pair takes a fraction of the time of a subschema.
         cases.spend(len(branches) ** 2 // 4)
-    except _TooManyCases:
+        for (index, mine, written), (other_index, theirs, other) in permutations(branches, 2):
+            if index != other_index and not written.excludes(other, tag):
+                ways = found.setdefault(index, {}).setdefault(id(theirs), [])
+                new = ways_out(cases, [*mine, (node, path)], theirs)
+                cases.spend(1 + len(new) * (1 + len(ways)))
+                ways += (way for way in new if way not in ways)
+    except TooManyCases:
         refuse("oneOf", path, "its branches are too many or too deep to compare. Use anyOf.")
-    for (index, written), (other_index, other) in permutations(branches, 2):
-        if index != other_index and not written.excludes(other, tag):
-            refuse(
-                "oneOf",
-                path,
-                f"a value for branch {index} might also fit branch {other_index}. "
-                "Use anyOf, or give each branch a required property with a const of its own.",
-            )
+    extra = {}
+    for index, avoided in found.items():
+        if not (count := math.prod(map(len, avoided.values()))):
+            refuse_overlap(path, index)
+        kept = None if count <= _MAX_WAYS else 1
+        extra[index] = [{"anyOf": ways[:kept]} for ways in avoided.values()]
+    return extra
 
 
-class _Cases:
-    """Multiplies out `$ref`, `allOf`, `anyOf` and `oneOf`, within a budget."""
-
-    def __init__(self, document: Document) -> None:
-        self._document = document
-        self._steps = 0
-
-    def spend(self, steps: int) -> None:
-        self._document.comparisons += steps
-        if self._document.comparisons > MAX_COMPARISONS:
-            raise _TooManyCases
-
-    def of(self, node: Any, path: str, depth: int = 0) -> list[_Case]:
-        self._steps += 1
-        self.spend(1)
-        if depth > _MAX_DEPTH or self._steps > _MAX_STEPS:
-            raise _TooManyCases
-        if not isinstance(node, dict):
-            return [] if node is False else [[]]
-        keywords.check(node, path)
-
-        def each(keyword: str) -> list[list[_Case]]:
-            parts = enumerate(node.get(keyword, ()))
-            return [self.of(part, below(path, keyword, index), depth + 1) for index, part in parts]
-
-        factors = each("allOf")
-        for keyword in ("anyOf", "oneOf"):
-            if keyword in node:
-                factors.append([case for branch in each(keyword) for case in branch])
-        if "$ref" in node:
-            factors.append(self.of(*self._document.resolve(node["$ref"], path), depth + 1))
-        cases = [[(node, path)]]
-        for factor in factors:
-            if len(cases) * len(factor) > _MAX_CASES:
-                raise _TooManyCases
-            cases = [case + more for case in cases for more in factor]
-        return cases
-
-    def values(self, node: Any, path: str) -> set[str] | None:
-        """All the values that may fit, if they are listed."""
-        listed = [_values(part for part, _ in case) for case in self.of(node, path)]
-        return None if None in listed else {value for values in listed for value in values or ()}
+def refuse_overlap(path: str, index: int) -> NoReturn:
+    """Refuse the `oneOf` at `path`, for a branch that cannot be kept apart from the others."""
+    refuse(
+        "oneOf",
+        path,
+        f"a value for branch {index} might also fit another. "
+        "Use anyOf, or give each branch a required property with a const of its own.",
+    )
 
 
 @dataclass(frozen=True)
@@ -129,22 +100,19 @@ class _Facts:
     written_names: set[str] | None
 
     @staticmethod
-    def of(cases: _Cases, case: _Case, shared: _Case, *, narrow: bool) -> _Facts:
+    def of(cases: Cases, case: Case, shared: Case, *, narrow: bool) -> _Facts:
         parts = [part for part, _ in case + shared]
-        types = set(keywords.TYPES)
+        types = kinds(parts)
         names = None
         for part in parts:
-            types &= {kind.replace("integer", "number") for kind in keywords.types_of(part)}
-            if listed := part.get("enum", [part["const"]] if "const" in part else None):
-                types &= {_TYPE_OF.get(type(value), "number") for value in listed}
             if part.get("additionalProperties") is False and "patternProperties" not in part:
                 names = set(part.get("properties", ()))
         required = {name for part in parts for name in part.get("required", ())}
         property_values = {
-            name: values
+            name: known
             for part, path in case
             for name, value in part.get("properties", {}).items()
-            if (values := cases.values(value, below(path, "properties", name))) is not None
+            if (known := cases.values(value, below(path, "properties", name))) is not None
         }
         written_types, written_names = types, names
         last = case[-1][0] if case else {}
@@ -152,9 +120,9 @@ class _Facts:
             written_types = types if "type" in last else types & {"object"}
             if last.get("additionalProperties", False) is False:
                 written_names = {*last["properties"], *required}
-        return _Facts(
-            types, written_types, _values(parts), required, property_values, names, written_names
-        )
+        listed = listed_values(parts)
+        values = None if listed is None else set(listed)
+        return _Facts(types, written_types, values, required, property_values, names, written_names)
 
     def excludes(self, other: _Facts, tag: str | None) -> bool:
         """Whether nothing written for this case fits `other`."""
@@ -186,22 +154,3 @@ def _is_plain_object(node: Schema) -> bool:
     """Whether the rewriter is sure to write only objects with the declared properties."""
     plain = {"type", "properties", "required", "additionalProperties", "title", "description"}
     return "properties" in node and node.keys() <= plain
-
-
-def _values(parts: Iterable[Schema]) -> set[str] | None:
-    for part in parts:
-        if "const" in part or "enum" in part:
-            return set(map(_key, part.get("enum", [part.get("const")])))
-    return None
-
-
-def _key(value: Any) -> str:
-    """A text that equal JSON values share, as 1 and 1.0 must."""
-    return json.dumps(
-        json.loads(json.dumps(value), parse_int=_real, parse_float=_real), sort_keys=True
-    )
-
-
-def _real(text: str) -> float:
-    # Adding zero turns -0.0 into 0.0.
-    return float(text) + 0.0

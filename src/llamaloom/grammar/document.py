@@ -12,12 +12,24 @@ from llamaloom.errors import GrammarError
 Schema = dict[str, Any]
 
 _DATA_KEYWORDS = {"const", "default", "enum", "examples"}
-_MAPS_OF_SCHEMAS = {"$defs", "definitions", "patternProperties", "properties"}
+_MAPS_OF_SCHEMAS = {
+    *("$defs", "definitions", "patternProperties", "properties"),
+    *("dependencies", "dependentSchemas"),
+}
+
+
+class KeywordError(GrammarError):
+    """A keyword cannot be enforced. `path` is that of the subschema which has it."""
+
+    keyword: str
+    path: str
 
 
 def refuse(keyword: str, path: str, reason: str) -> NoReturn:
     """Raise the error that names what cannot be enforced, and where."""
-    raise GrammarError(f"The schema's {keyword!r} at {path} cannot be enforced: {reason}")
+    error = KeywordError(f"The schema's {keyword!r} at {path} cannot be enforced: {reason}")
+    error.keyword, error.path = keyword, path
+    raise error
 
 
 def below(path: str, *steps: str | int) -> str:
@@ -51,12 +63,13 @@ class Document:
         target = base + fragment if is_pointer else self._anchors.get((base, fragment))
         try:
             if target is not None:
-                return self._at(target), target
+                return self.at(target), target
         except (LookupError, TypeError, ValueError):
             pass
         refuse("$ref", path, f"{reference!r:.100} points to nothing. Define it or correct it.")
 
-    def _at(self, path: str) -> Any:
+    def at(self, path: str) -> Any:
+        """The part of the schema at a JSON pointer."""
         node = self.root
         for step in path.split("/")[1:]:
             name = step.replace("~1", "/").replace("~0", "~")

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import re
-from typing import TYPE_CHECKING
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 from llamaloom.grammar.worker import compile_once
 
 if TYPE_CHECKING:
     from llguidance import LLParserLimits
 
+_SHORT = 2000
 _LOCATION = re.compile(r"(?:at |^)(\d+)\(\d+\): ")
 _DETAIL = re.compile(r"\n\s*(?:\d+ \||<non-verbose/>|<backtrace>).*", re.DOTALL)
 
@@ -36,6 +39,25 @@ def find_fault(source: str, *, located: bool = False) -> str | None:
         source, lambda: LLMatcher.validate_grammar_with_warnings(source, limits=parser_limits())
     )
     return explain(faults[0], located=located) if faults else None
+
+
+def json_expression(schema: dict[str, Any]) -> str:
+    """The Lark expression for a schema that is already in llguidance's terms."""
+    return "%json " + json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+
+
+def expression_fault(expression: str) -> str | None:
+    """`find_fault` for one expression. The answers for short ones are remembered."""
+    find = _remembered if len(expression) <= _SHORT else find_fault
+    return find(f"start: {expression}")
+
+
+_remembered = lru_cache(maxsize=4096)(find_fault)
+
+
+def is_unsatisfiable(schema: dict[str, Any]) -> bool:
+    """Whether llguidance can prove that no value fits `schema`."""
+    return "Unsatisfiable" in (expression_fault(json_expression(schema)) or "")
 
 
 def explain(message: str, *, located: bool = False) -> str:

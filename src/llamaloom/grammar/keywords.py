@@ -11,20 +11,17 @@ from llamaloom.grammar.formats import ANY_STRING, BUILT_IN, INTEGER_RANGES, PATT
 from llamaloom.grammar.limits import MAX_MINIMUM, MAX_REGEX
 
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 
-_USE_ANY_OF = "Write the cases out with anyOf."
 _CHECK_AFTERWARDS = "Remove it and check the result afterwards."
 REFUSED = {
     "$dynamicRef": "Use $ref.",
     "$recursiveRef": "Use $ref.",
     "contains": "Use prefixItems, or check the result afterwards.",
-    "dependencies": _USE_ANY_OF,
-    "dependentRequired": _USE_ANY_OF,
-    "dependentSchemas": _USE_ANY_OF,
     "disallow": _CHECK_AFTERWARDS,
     "divisibleBy": "Use multipleOf.",
     "extends": "Use allOf.",
-    "if": _USE_ANY_OF,
+    "if": "Write the cases out with anyOf.",
     "not": _CHECK_AFTERWARDS,
     "unevaluatedItems": "Use items.",
     "unevaluatedProperties": "Use additionalProperties.",
@@ -50,6 +47,10 @@ def _is_list_of(value: Any, fits: Callable[[Any], bool]) -> bool:
     return isinstance(value, list) and all(map(fits, value))
 
 
+def _are_names(value: Any) -> bool:
+    return _is_list_of(value, lambda name: isinstance(name, str))
+
+
 _SHAPES: dict[tuple[str, ...], tuple[str, Callable[[Any], bool]]] = {
     ("type",): (
         f"one of {', '.join(TYPES)}, or a list of them",
@@ -60,7 +61,14 @@ _SHAPES: dict[tuple[str, ...], tuple[str, Callable[[Any], bool]]] = {
     ("exclusiveMinimum", "exclusiveMaximum"): ("a number", lambda v: isinstance(v, int | float)),
     ("multipleOf",): ("a number above zero", lambda value: _is_number(value) and value > 0),
     ("pattern", "format"): ("a string", lambda value: isinstance(value, str)),
-    ("required",): ("a list of names", lambda v: _is_list_of(v, lambda n: isinstance(n, str))),
+    ("required",): ("a list of names", _are_names),
+    DEPENDENCIES: (
+        "an object of schemas or of lists of names",
+        lambda value: (
+            isinstance(value, dict)
+            and all(isinstance(one, dict | bool) or _are_names(one) for one in value.values())
+        ),
+    ),
     ("properties", "patternProperties"): ("an object", lambda value: isinstance(value, dict)),
     ("prefixItems",): ("a list", lambda value: isinstance(value, list)),
     ("enum", "allOf", "anyOf", "oneOf"): (
@@ -87,7 +95,28 @@ def check(node: Schema, path: str) -> None:
 def _asks_nothing(keyword: str, value: Any) -> bool:
     if keyword == "uniqueItems":
         return value is False
-    return value in ({}, True) and keyword.startswith(("dependen", "unevaluated"))
+    return value in ({}, True) and keyword.startswith(("not", "unevaluated"))
+
+
+def fits_nothing(node: Any) -> bool:
+    """Whether `node` is false, or `{"not": {}}` as zod writes it."""
+    return node is False or (isinstance(node, dict) and node.get("not") in ({}, True))
+
+
+def dependencies(node: Schema) -> list[tuple[str, str, Any]]:
+    """Each keyword, a property, and the names or the schema that its presence calls for."""
+    return [
+        (keyword, name, needs)
+        for keyword in DEPENDENCIES
+        for name, needs in node.get(keyword, {}).items()
+        if needs not in ([], {}, True)
+    ]
+
+
+def needed_names(node: Schema) -> list[str]:
+    """The properties that `node` requires, always or beside another."""
+    lists = (needs for _, _, needs in dependencies(node) if isinstance(needs, list))
+    return [*node.get("required", ()), *(name for needs in lists for name in needs)]
 
 
 def types_of(node: Schema) -> list[str]:

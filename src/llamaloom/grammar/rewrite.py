@@ -11,9 +11,9 @@ from typing import Any
 
 from llamaloom.errors import GrammarError
 from llamaloom.grammar import keywords
-from llamaloom.grammar.branches import check_exclusive, declared_names
+from llamaloom.grammar.branches import declared_names, exclusions
 from llamaloom.grammar.document import Document, Schema, below, refuse
-from llamaloom.grammar.limits import MAX_OPTIONAL, MAX_REFERENCES
+from llamaloom.grammar.limits import MAX_DEPENDENCIES, MAX_OPTIONAL, MAX_REFERENCES
 from llamaloom.grammar.recursion import DEFINITION, first_endless
 
 _IMPLIED_TYPES = {
@@ -37,12 +37,14 @@ class Rewriter:
         self._waiting: deque[tuple[str, Any, str, bool, str | None]] = deque()
         self.parts: list[tuple[str, Schema]] = []
         """Each subschema without its own subschemas, by path, for finding the place of a fault."""
+        self.narrowed: list[tuple[str, int, Schema]] = []
+        """The branches of a `oneOf` that were kept from the others, by its path and their index."""
         self.mixes_names = False
         """Whether an object may have both declared properties and others."""
 
     def run(self) -> Schema:
         """The new schema. Raises `GrammarError` for what cannot be enforced."""
-        if self._document.root is False:
+        if keywords.fits_nothing(self._document.root):
             raise GrammarError("The schema is false, so no output can fit it.")
         root = self._node(self._document.root, "#", True)
         definitions = {}
@@ -61,15 +63,20 @@ class Rewriter:
         """
         if isinstance(node, bool):
             return node
+        if keywords.fits_nothing(node):
+            return False
         if not isinstance(node, dict):
             raise GrammarError(
                 f"The schema at {path} must be an object or a boolean, not {node!r:.60}."
             )
         keywords.check(node, path)
         applied = sum(len(node[k]) if k == "allOf" else 1 for k in _APPLICATORS if k in node)
+        dependencies = keywords.dependencies(node)
+        # A dependent schema is a second description of the value, whatever else the node has.
+        applied += 2 * any(not isinstance(needs, list) for _, _, needs in dependencies)
         alone = narrow and applied + bool(_CONSTRAINING & node.keys()) <= 1
         own = self._own(node, path, alone, tag)
-        if not applied:
+        if not applied and not dependencies:
             return own
         parts: list[Any] = []
         # The order of the parts is the order in which their properties are written.
@@ -80,6 +87,7 @@ class Rewriter:
                 parts += self._applied(node, keyword, path, alone, tag)
         if own and "properties" not in node:
             parts.append(own)
+        parts += self._dependent(node, path)
         if narrow and not alone and (names := declared_names(self._document, node, path)):
             parts.append({"properties": dict.fromkeys(names, True), "additionalProperties": False})
         if len(parts) == 2 and "$ref" in node and own.keys() == {"type"}:
@@ -102,8 +110,27 @@ class Rewriter:
             for index, branch in enumerate(node[keyword])
         ]
         if keyword == "oneOf":
-            check_exclusive(self._document, node, path, narrow=narrow, tag=tag)
+            extra = exclusions(self._document, node, path, narrow=narrow, tag=tag)
+            for index, more in extra.items():
+                branches[index] = {"allOf": [branches[index], *more]}
+                self.narrowed.append((path, index, branches[index]))
         return branches if keyword == "allOf" else [{"anyOf": branches}]
+
+    def _dependent(self, node: Schema, path: str) -> list[Schema]:
+        """For each dependency: either its property is absent, or what it calls for holds."""
+        parts = []
+        for keyword, name, needs in keywords.dependencies(node):
+            met: Schema = {"required": [name]}
+            if isinstance(needs, list):
+                met["required"] = list(dict.fromkeys([name, *needs]))
+            else:
+                met = {"allOf": [met, self._node(needs, below(path, keyword, name), False)]}
+            certain = name in node.get("required", ())
+            parts.append(met if certain else {"anyOf": [{"properties": {name: False}}, met]})
+            if sum("anyOf" in part for part in parts) > MAX_DEPENDENCIES:
+                limit = f"at most {MAX_DEPENDENCIES} optional properties of an object may have any."
+                refuse(keyword, path, f"{limit} Require some, or group them in objects.")
+        return parts
 
     def _reference(self, reference: Any, path: str, narrow: bool, tag: str | None) -> Any:
         target, target_path = self._document.resolve(reference, path)
@@ -176,7 +203,8 @@ class Rewriter:
             patterns = {} if pattern is None else {pattern: others}
             others = False
         elif narrow and "additionalProperties" not in node and _can_close(node, required):
-            properties |= {name: True for name in required if name not in properties}
+            needed = keywords.needed_names(node)
+            properties |= {name: True for name in needed if name not in properties}
             others = False
         if (optional := len(properties.keys() - set(required))) > MAX_OPTIONAL:
             refuse(

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from functools import cache
 from typing import Any, Literal
 
 from llamaloom.errors import GrammarError
+from llamaloom.grammar.branches import refuse_overlap
 from llamaloom.grammar.document import Document, Schema, refuse
-from llamaloom.grammar.faults import find_fault
+from llamaloom.grammar.faults import expression_fault, json_expression
 from llamaloom.grammar.limits import MAX_SCHEMA_DEPTH, MAX_SOURCE, check_text
 from llamaloom.grammar.rewrite import Rewriter
 
@@ -41,6 +41,11 @@ def serialize(schema: Any) -> str:
 
 def embed(text: str, layout: Layout) -> str:
     """The Lark expression for the schema in `text`. Raises `GrammarError` if there is none."""
+    return json_expression(rewritten(text, layout))
+
+
+def rewritten(text: str, layout: Layout) -> Schema:
+    """The schema in `text` as llguidance enforces it. Its references all point into `$defs`."""
     rewriter = Rewriter(Document(json.loads(text)))
     schema = rewriter.run()
     options = dict(LAYOUTS[layout])
@@ -49,15 +54,20 @@ def embed(text: str, layout: Layout) -> str:
         options["json_allowed_escapes"] = 'nrbtf"\\'
     else:
         options["json_allow_general_unicode_escapes"] = True
-    expression = _expression({**schema, "x-guidance": options})
-    if fault := find_fault(f"start: {expression}"):
+    shared = {"$defs": schema.get("$defs", {})}
+    for path, index, branch in rewriter.narrowed:
+        # llguidance would drop such a branch in silence.
+        if _fault_of(branch | shared):
+            refuse_overlap(path, index)
+    schema = {**schema, "x-guidance": options}
+    if fault := _fault_of(schema):
         _blame(rewriter.parts, fault)
         raise GrammarError(f"The schema at # cannot be enforced: {fault}")
-    return expression
+    return schema
 
 
-def _expression(schema: Schema) -> str:
-    return "%json " + json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+def _fault_of(schema: Schema) -> str | None:
+    return expression_fault(json_expression(schema))
 
 
 def _plain(value: object) -> dict[Any, Any]:
@@ -93,17 +103,12 @@ def _check_size(root: Any) -> None:
 
 def _blame(parts: list[tuple[str, Schema]], fault: str) -> None:
     """llguidance names no place, so find the part and the keyword that fail in the same way."""
-    find = cache(find_fault)
-
-    def fault_of(schema: Schema) -> str | None:
-        return find(f"start: {_expression(schema)}")
-
-    failing = ((path, part, cause) for path, part in parts if (cause := fault_of(part)))
+    failing = ((path, part, cause) for path, part in parts if (cause := _fault_of(part)))
     for path, part, cause in failing:
         # An unsatisfiable part is to blame only if the whole is unsatisfiable.
         if ("Unsatisfiable" in cause) != ("Unsatisfiable" in fault):
             continue
         for keyword in sorted(part, key=lambda name: name == "type"):
-            if not fault_of({name: value for name, value in part.items() if name != keyword}):
+            if not _fault_of({name: value for name, value in part.items() if name != keyword}):
                 refuse("pattern" if keyword == "allOf" else keyword, path, cause)
         raise GrammarError(f"The schema at {path} cannot be enforced: {cause}")
