@@ -15,7 +15,6 @@ from llamaloom.chat.format import ChatFormat
 from llamaloom.chat.history import normalize
 from llamaloom.chat.template import CHATML
 from llamaloom.chat.tools import as_tools
-from llamaloom.errors import GrammarError
 from tests.chat.replies import accepts, by_byte, parse, random_reply, spelled, template_source
 
 TEMPLATES = {
@@ -203,14 +202,6 @@ def test_history_with_two_calls_shows_both_results(chat_for, family):
     text = spelled(vocabulary, chat.prepare(history, tools=TOOLS).tokens)
     assert (text.count("FIRST"), text.count("SECOND")) == (1, 1)
     assert text.rpartition("Go")[2].count("book_now") >= 2
-
-
-@pytest.mark.parametrize("family", ["qwen-xml", "gemma-4"])
-def test_a_keyword_that_the_notation_cannot_enforce_is_refused_by_name(chat_for, family):
-    host = {"type": "string", "format": "ipv6"}
-    tool = {"name": "ping", "parameters": {"properties": {"host": host}}}
-    with pytest.raises(GrammarError, match="ping: 'format' at #/properties/host"):
-        chat_for(TEMPLATES[family])[0].prepare("Hi", tools=[tool])
 
 
 @pytest.mark.parametrize("family", ["hermes", "qwen-xml", "gemma-4"])

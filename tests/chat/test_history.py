@@ -5,9 +5,11 @@ import copy
 import pytest
 from openai.types.chat import ChatCompletionMessage
 
+from llamaloom.chat.format import ChatFormat
 from llamaloom.chat.history import normalize
 from llamaloom.errors import InputError
 from tests.chat.replies import spelled
+from tests.chat.test_families import EVERY, TEMPLATES
 
 QWEN = "Qwen-Qwen2.5-7B-Instruct"
 USER = {"role": "user", "content": "Hi"}
@@ -77,7 +79,7 @@ def test_reasoning_is_found_under_each_usual_key(key):
         ([USER, {"role": "robot", "content": ""}], r"messages\[1\] has the role 'robot'"),
         ([{"role": "user", "content": 3}], r"messages\[0\].content must be text"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "only text is supported"),
-        ([asking(call("{"))], r"messages\[0\].tool_calls\[0\] are not valid JSON"),
+        ([asking(call("city=Oslo"))], r"messages\[0\].tool_calls\[0\] are not valid JSON"),
         ([asking(call("[1]"))], "must be a JSON object"),
         ([asking(call({"x": object()}))], "cannot be written as JSON"),
         ([asking({"function": {}})], "needs the name"),
@@ -87,3 +89,74 @@ def test_reasoning_is_found_under_each_usual_key(key):
 def test_bad_history_is_refused_with_its_place(messages, message):
     with pytest.raises(InputError, match=message):
         normalize(messages, None)
+
+
+def result(identifier, text):
+    return {"role": "tool", "tool_call_id": identifier, "content": text}
+
+
+CITIES = [call({"city": "Oslo"}, id="call_1"), call({"city": "Lima"}, id="call_2")]
+COLD, WARM = result("call_1", "COLD"), result("call_2", "WARM")
+
+
+@pytest.mark.parametrize("family", EVERY)
+def test_results_are_paired_with_their_calls_by_id(chat_for, family):
+    chat, _ = chat_for(TEMPLATES[family])
+    wanted = chat.tokenize([USER, asking(*CITIES), COLD, WARM])
+    assert chat.tokenize([USER, asking(*CITIES), WARM, COLD]) == wanted
+    assert chat.tokenize([USER, *map(asking, CITIES), WARM, COLD]) == wanted
+
+
+def test_a_result_does_not_take_the_place_of_one_that_is_missing():
+    messages = normalize([USER, asking(*CITIES), USER, WARM], None)
+    assert messages[2:] == [result("call_1", "(no result)"), WARM, USER]
+
+
+@pytest.mark.parametrize("family", EVERY)
+@pytest.mark.parametrize(
+    ("text", "kept"), [('{"city": "Os', {"city": "Os"}), ('{"ci', {}), ("{", {}), ("null", {})]
+)
+def test_the_chat_goes_on_after_a_call_that_was_cut_off(chat_for, family, text, kept):
+    chat, _ = chat_for(TEMPLATES[family])
+    assert chat.tokenize([USER, asking(call(text)), USER]) == chat.tokenize(
+        [USER, asking(call(kept)), USER]
+    )
+
+
+def said(roles):
+    names = {"s": "system", "u": "user", "a": "assistant"}
+    rounds = {"c": asking(CITIES[0]), "t": COLD}
+    return [
+        rounds.get(role) or {"role": names[role], "content": f"TEXT{index}"}
+        for index, role in enumerate(roles)
+    ]
+
+
+@pytest.mark.parametrize("name", ["google-gemma-2-2b-it", *TEMPLATES.values()])
+@pytest.mark.parametrize("roles", ["uu", "au", "sau", "uaau", "uctu", "uact", "ctu", "uuctauu"])
+def test_turns_that_do_not_alternate_are_all_shown_in_order(chat_for, name, roles):
+    text = chat_for(name)[0].render(said(roles))
+    # Several templates show no text beside a call, and some put the system message last.
+    shown = [
+        f"TEXT{i}" for i, role in enumerate(roles) if role in "ua" and roles[i : i + 2] != "ac"
+    ]
+    assert sorted(shown, key=text.index) == shown
+
+
+def test_a_template_that_takes_any_order_gets_the_messages_as_they_are(chat_for):
+    assert chat_for(QWEN)[0].render(said("auu")).count("<|im_start|>user") == 2
+
+
+def test_a_template_that_loops_over_content_parts_shows_the_text(byte_vocabulary):
+    source = (
+        "{% for message in messages %}{{ message.role }}: {% for part in message.content %}"
+        "{% if part.type == 'text' %}{{ part.text }}{% endif %}{% endfor %}; {% endfor %}"
+    )
+    text = ChatFormat(byte_vocabulary(), source).render(said("suau"))
+    assert text == "system: TEXT0; user: TEXT1; assistant: TEXT2; user: TEXT3; "
+
+
+def test_a_level_of_effort_that_the_template_does_not_know_is_left_out(chat_for):
+    chat, _ = chat_for("tencent-Hy3")
+    assert chat.render("Hi", template_options={"reasoning_effort": "max"}) == chat.render("Hi")
+    assert chat.render("Hi", template_options={"reasoning_effort": "high"}) != chat.render("Hi")

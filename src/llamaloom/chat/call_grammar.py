@@ -8,7 +8,7 @@ from llamaloom.chat.pieces import Pieces
 from llamaloom.chat.reply import ReplyShape
 from llamaloom.chat.tools import Tool
 from llamaloom.errors import GrammarError
-from llamaloom.grammar import embed_json
+from llamaloom.grammar.limits import MAX_SOURCE, check_text
 
 MAX_CALLS = 32
 """In one reply. A small model can otherwise repeat a call until the context is full."""
@@ -36,18 +36,23 @@ def call_grammar(shape: ReplyShape, pieces: Pieces) -> str:
                 # A model that ends its turn with a newline must not be led into another call.
                 parts.append(r'"\n"?')
         sections.append(" ".join([*parts, rules.text(syntax.close)]))
-    return rules.grammar(" | ".join(sections))
+    return check_text(rules.grammar(" | ".join(sections)), "grammar of the tools", 8 * MAX_SOURCE)
 
 
 def _arguments(tool: Tool, shape: ReplyShape, rules: Rules) -> str:
-    # A function takes no argument that it does not name, unless its schema says so.
-    schema = {"additionalProperties": False, **tool.parameters}
+    notation = shape.family.syntaxes[0].notation
     try:
-        # Notations other than JSON count on a schema that is known to be well-formed.
-        embed_json(schema, layout="spaced")
-        return rules.add(shape.family.syntaxes[0].notation.rule(schema, rules))
+        rule = notation.rule(tool.shapes, rules)
+        cause = "No arguments can fit its schema. Correct it."
     except GrammarError as error:
-        raise GrammarError(f"In the tool {tool.name}: {error}") from error
+        rule, cause = None, str(error)
+    except RecursionError:
+        rule, cause = None, "Its references are nested too deeply. Simplify its schema."
+    if rule is None and not tool.strict:
+        rule = notation.rule(tool.give_up_values(), rules)
+    if rule is None:
+        raise GrammarError(f"In the tool {tool.name}: {cause}")
+    return rules.add(rule)
 
 
 def _text(rules: Rules, text: str) -> str:

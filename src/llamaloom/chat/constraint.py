@@ -87,7 +87,7 @@ def reply_constraint(
         return None
     calls = None
     if shape.tools and shape.choice != "none":
-        calls = Grammar.lark(call_grammar(shape, pieces)).start(pieces.vocabulary)
+        calls = Grammar(call_grammar(shape, pieces)).start(pieces.vocabulary)
     # Built here so that the engine's thread never has to index the vocabulary.
     for marker in [*shape.triggers, *shape.markers[:2]]:
         pieces.containing(marker.encode() or b"\n")

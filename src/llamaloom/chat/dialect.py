@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from llamaloom.chat import rewrites
+from llamaloom.chat import rewrites, tool_schemas
 from llamaloom.chat.families import FAMILIES, GENERIC, ID, Family
 from llamaloom.chat.history import Message
 from llamaloom.chat.parser import ReplyParser
@@ -26,6 +28,7 @@ _TOOL = Tool(
     "sample description",
     {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}},
 )
+_SAMPLE_SCHEMA = {"type": "string", "description": "sample parameter"}
 _CALL_ID = "sample123"
 _ARGUMENTS = {"key": "value"}
 _CALL = {"name": _TOOL.name, "arguments": _ARGUMENTS}
@@ -80,11 +83,43 @@ class Dialect:
     @cached_property
     def _no_tools(self) -> list[Mapping[str, Any]] | None:
         """What stands for no tools. A template that is meant only for tools loops over them."""
-        try:
-            self.template.render([_USER])
-        except InputError:
-            return []
-        return None
+        for roles in (set(), {"user"}):
+            with suppress(InputError):
+                self.template.render(rewrites.content_as_parts([_USER], roles))
+                return None
+        return []
+
+    @cached_property
+    def _wants_parts(self) -> set[str]:
+        """The roles whose text the template shows only if it comes as a list of parts."""
+        roles: set[str] = set()
+        chats: dict[str, Sequence[Any]] = {
+            "user": [_USER],
+            "assistant": [_USER, _ANSWER, _USER],
+            "system": [_SYSTEM, _USER],
+            "tool": _TOOL_ROUND,
+        }
+        for role, chat in chats.items():
+            text = next(one["content"] for one in chat if one["role"] == role)
+            shown = [text in self._try(chat, None, parts) for parts in (roles, {*roles, role})]
+            if shown == [False, True]:
+                roles.add(role)
+        return roles
+
+    @cached_property
+    def _shows_definitions(self) -> bool:
+        """Whether what a tool's parameters refer to reaches the prompt."""
+        schema = {"properties": {"key": {"$ref": "#/$defs/a"}}, "$defs": {"a": _SAMPLE_SCHEMA}}
+        return self._shows(schema)
+
+    @cached_property
+    def _shows_any_name(self) -> bool:
+        """Whether a parameter is shown even if it is named like a keyword of JSON Schema."""
+        return self._shows({"properties": {"description": _SAMPLE_SCHEMA}})
+
+    def _shows(self, schema: Mapping[str, Any]) -> bool:
+        tool = replace(_TOOL, parameters={"type": "object", **schema})
+        return _SAMPLE_SCHEMA["description"] in self._sample([_USER], [tool.definition()])
 
     @cached_property
     def _demands_reasoning(self) -> bool:
@@ -126,26 +161,55 @@ class Dialect:
             messages = rewrites.fold_system(messages, keep_first=False)
         elif any(systems) and not self._shows_later_system:
             messages = rewrites.fold_system(messages, keep_first=True)
-        render = partial(
-            self.template.render,
-            messages,
-            add_generation_prompt=add_generation_prompt,
-            options=options,
-        )
-        try:
-            return render(tools=tools or self._no_tools)
-        except InputError:
-            if not tools:
-                raise
-        return render(tools=[rewrites.simplified(tool) for tool in tools])
+        failures = []
+        for shown, definitions, variables in self._forms(messages, tools, options):
+            try:
+                return self.template.render(
+                    rewrites.content_as_parts(shown, self._wants_parts),
+                    tools=definitions or self._no_tools,
+                    add_generation_prompt=add_generation_prompt,
+                    options=variables,
+                )
+            except InputError as error:
+                failures.append(error)
+        raise failures[0]
+
+    def _forms(
+        self,
+        messages: list[Message],
+        tools: Sequence[Mapping[str, Any]],
+        options: Mapping[str, Any],
+    ) -> Iterator[tuple[list[Message], list[Any], Mapping[str, Any]]]:
+        """What to render, as it is and then in the forms that a stricter template may take."""
+        if tools and not self._shows_definitions:
+            tools = [tool_schemas.changed(tool, tool_schemas.flattened) for tool in tools]
+        # A level of effort is a hint, and some templates raise on one that they do not know.
+        plain = {name: value for name, value in options.items() if name != "reasoning_effort"}
+        for change in tool_schemas.FORMS if tools else tool_schemas.FORMS[:1]:
+            shown = [tool_schemas.changed(tool, change) for tool in tools]
+            if tools and not self._shows_any_name:
+                shown = [tool_schemas.changed(tool, tool_schemas.names_apart) for tool in shown]
+            for variables in [options] if plain == options else [options, plain]:
+                yield messages, shown, variables
+                if (alternating := rewrites.take_turns(messages)) != messages:
+                    yield alternating, shown, variables
 
     def _sample(
         self,
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> str:
+        return self._try(messages, tools, self._wants_parts)
+
+    def _try(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None,
+        parts: set[str],
+    ) -> str:
         try:
-            return self.template.render(messages, tools=tools or self._no_tools)
+            shown = rewrites.content_as_parts(messages, parts)
+            return self.template.render(shown, tools=tools or self._no_tools)
         except InputError:
             return ""
 

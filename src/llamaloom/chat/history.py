@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llamaloom.errors import InputError
+from llamaloom.grammar.partial import partial_value
 
 Message = dict[str, Any]
 
@@ -22,12 +23,14 @@ _ROLES = {
 }
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_NO_RESULT = "(no result)"
 
 
 def normalize(messages: str | Sequence[Mapping[str, Any]], system: str | None) -> list[Message]:
     """Copy `messages` so that content is text, arguments are dicts, and every call has an id.
 
-    `system` and the system messages at the start become one message.
+    `system` and the system messages at the start become one message. Results follow their calls,
+    in the same order.
     """
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
@@ -44,10 +47,15 @@ def normalize(messages: str | Sequence[Mapping[str, Any]], system: str | None) -
         message = normalize_message(given, f"messages[{index}]")
         if message["role"] == "system" and len(result) == 1 and result[0]["role"] == "system":
             result[0]["content"] += "\n\n" + message["content"]
+        elif "tool_calls" in message and result and "tool_calls" in result[-1]:
+            result[-1]["tool_calls"] += message["tool_calls"]
+            result[-1]["content"] = "\n\n".join(
+                filter(None, [result[-1]["content"], message["content"]])
+            )
         else:
             result.append(message)
     _link_results(result)
-    return result
+    return _in_order_of_calls(result)
 
 
 def normalize_message(given: Any, path: str) -> Message:
@@ -153,9 +161,12 @@ def _call(given: Any, path: str) -> Message:
         raise InputError(f"{path} needs the name of the function that was called.")
     text = arguments if isinstance(arguments, str) else _dump(arguments, path)
     try:
-        arguments = json.loads(text)
+        arguments = {} if text.strip() in ("", "null") else json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"The arguments of {path} are not valid JSON: {error}.") from error
+        if not text.lstrip().startswith("{"):
+            raise InputError(f"The arguments of {path} are not valid JSON: {error}.") from error
+        # A call that was cut off stays in a client's history, and must not end the chat.
+        arguments = partial_value(text) or {}
     if not isinstance(arguments, dict):
         raise InputError(f"The arguments of {path} must be a JSON object.")
     return {
@@ -177,3 +188,27 @@ def _link_results(messages: list[Message]) -> None:
             default = waiting[0] if waiting else short_id(f"{position}.")
             message["tool_call_id"] = answered = str(message.get("tool_call_id") or default)
             waiting = [pending for pending in waiting if pending != answered]
+
+
+def _in_order_of_calls(messages: list[Message]) -> list[Message]:
+    """Most templates show no ids, so only its place says which call a result answers."""
+    starts = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    ordered = messages[: starts[0]] if starts else messages
+    for start, end in zip(starts, [*starts[1:], len(messages)], strict=False):
+        asking, *following = messages[start:end]
+        results: dict[str, list[Message]] = {}
+        for message in following:
+            if message["role"] == "tool":
+                results.setdefault(message["tool_call_id"], []).append(message)
+        ordered.append(asking)
+        placed: set[int] = set()
+        skipped: list[Message] = []
+        for call in asking.get("tool_calls", ()):
+            if waiting := results.get(call["id"]):
+                ordered += [*skipped, waiting.pop(0)]
+                placed.add(id(ordered[-1]))
+                skipped = []
+            else:
+                skipped.append({"role": "tool", "tool_call_id": call["id"], "content": _NO_RESULT})
+        ordered += [message for message in following if id(message) not in placed]
+    return ordered

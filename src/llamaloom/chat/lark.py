@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 from llamaloom.chat.pieces import Pieces
-from llamaloom.grammar import embed_json
 from llamaloom.grammar.lark import literal
 
 
@@ -16,11 +14,15 @@ class Rules:
     def __init__(self, pieces: Pieces) -> None:
         self._pieces = pieces
         self._bodies: dict[str, str] = {}
+        self._heads: dict[str, str] = {}
+        self._names: dict[str, str] = {}
 
-    def reserve(self) -> str:
+    def reserve(self, *, parametric: bool = False) -> str:
         """The name of a rule that `define` will fill in."""
         name = f"r{len(self._bodies)}"
-        self._bodies[name] = ""
+        # A rule that a failure leaves undefined is never used, but it must still compile.
+        self._bodies[name] = '""'
+        self._heads[name] = f"{name}::_" if parametric else name
         return name
 
     def define(self, name: str, body: str) -> None:
@@ -28,14 +30,11 @@ class Rules:
         self._bodies[name] = body
 
     def add(self, body: str) -> str:
-        """Add a rule and return its name."""
-        name = self.reserve()
-        self.define(name, body)
-        return name
-
-    def json(self, schema: dict[str, Any]) -> str:
-        """JSON that fits `schema`, laid out as templates lay it out."""
-        return self.add(embed_json(schema, layout="spaced"))
+        """The name of a rule with this body, which is added unless there is one."""
+        if body not in self._names:
+            self._names[body] = self.reserve()
+            self.define(self._names[body], body)
+        return self._names[body]
 
     def text(self, text: str) -> str:
         """Exactly `text`, with control tokens where it spells them."""
@@ -47,19 +46,20 @@ class Rules:
         ]
         return " ".join(parts) or '""'
 
-    def closed(self, body: str, end: str) -> str:
-        """The terminal expression `body`, then `end`."""
+    def closed(self, body: str, end: str, *, start: str = "") -> str:
+        """`start`, the terminal expression `body`, then `end`."""
         # The lexer never backs up, so a body on its own would swallow the start of `end`.
-        plain, *rest = self._split(end)
-        name = f"T{len(self._bodies)}"
-        self._bodies[name] = f"{body} {literal(plain)}" if plain else body
-        return f"{name} {self.text(''.join(rest))}" if rest else name
+        (*before, head), (tail, *after) = self._split(start), self._split(end)
+        terminal = " ".join(filter(None, [head and literal(head), body, tail and literal(tail)]))
+        name = self._names.setdefault(f"terminal {terminal}", f"T{len(self._bodies)}")
+        self._bodies[name], self._heads[name] = terminal, name
+        around = [self.text("".join(parts)) if parts else "" for parts in (before, after)]
+        return f" {name} ".join(around).strip()
 
     def grammar(self, start: str) -> str:
         """The text of the whole grammar."""
-        return "\n".join(
-            f"{name}: {body}" for name, body in {"start": start, **self._bodies}.items()
-        )
+        rules = (f"{self._heads[name]}: {body}" for name, body in self._bodies.items())
+        return "\n".join([f"start: {start}", *rules])
 
     def _split(self, text: str) -> list[str]:
         controls = self._pieces.controls_in(text)

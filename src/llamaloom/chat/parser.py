@@ -155,7 +155,7 @@ class ReplyParser:
             elif text:
                 self._events.append(replace(call, arguments=text))
 
-        yield from syntax.notation.read(reader, self._shape.tools[name].parameters, add)
+        yield from syntax.notation.read(reader, self._shape.tools[name].shapes, add)
         try:
             arguments = read_json("".join(parts))
         except (ValueError, RecursionError):

@@ -6,7 +6,7 @@ Each function returns new messages and leaves those it was given unchanged.
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from llamaloom.chat.history import Message, short_id
@@ -23,6 +23,9 @@ To call one, reply in this form:
 Its result comes back in the next message."""
 # Without this, or with results in tags, a small model goes on calling instead of answering.
 _AFTER_RESULTS = "Unless you need more, tell me in plain words what you found."
+_OTHER = {"user": "assistant", "assistant": "user"}
+# Mistral's templates refuse an empty message.
+_NO_MESSAGE = "(no message)"
 
 
 def _join(*texts: str) -> str:
@@ -46,6 +49,38 @@ def fold_system(messages: Sequence[Message], *, keep_first: bool) -> list[Messag
     elif held:
         result.append({"role": "user", "content": held})
     return result
+
+
+def take_turns(messages: Sequence[Message]) -> list[Message]:
+    """Merge or bridge messages until the user's and the assistant's alternate.
+
+    Rounds of calls do not count as the assistant's turn, as in Mistral's templates.
+    """
+    result: list[Message] = []
+    spoke = "assistant"
+    for message in messages:
+        role, last = message["role"], result[-1] if result else {}
+        if role in ("user", "assistant") and last.get("role") == role and "tool_calls" not in last:
+            result.pop()
+            message = {**last, **message, "content": _join(last["content"], message["content"])}
+            spoke = _OTHER[role]
+        if role in _OTHER and role == spoke:
+            spoke = _OTHER[role]
+            result.append({"role": spoke, "content": _NO_MESSAGE})
+        if role in _OTHER and "tool_calls" not in message:
+            spoke = role
+        result.append(message)
+    return result
+
+
+def content_as_parts(messages: Sequence[Mapping[str, Any]], roles: Set[str]) -> list[Message]:
+    """Turn the content of the messages of `roles` into a list of one text part."""
+    return [
+        {**message, "content": [{"type": "text", "text": message["content"]}]}
+        if message["role"] in roles
+        else dict(message)
+        for message in messages
+    ]
 
 
 def shorten_ids(messages: Sequence[Message]) -> list[Message]:
@@ -148,20 +183,6 @@ def spell_out_tools(
         if not result or result[0]["role"] != "system":
             result.insert(0, {"role": "system", "content": ""})
         result[0]["content"] = _join(result[0]["content"], _TOOL_INSTRUCTIONS.format(tools=listed))
-    return result
-
-
-def simplified(schema: Any) -> Any:
-    """`schema` without the two forms that templates trip over. Only the prompt shows it."""
-    if isinstance(schema, list):
-        return [simplified(item) for item in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    result = {key: simplified(value) for key, value in schema.items()}
-    if isinstance(result.get("type"), list):
-        result["anyOf"] = [{"type": kind} for kind in result.pop("type")]
-    if result.keys() & {"enum", "oneOf"} and not isinstance(result.get("default", ""), str):
-        result["default"] = _dump(result["default"])
     return result
 
 

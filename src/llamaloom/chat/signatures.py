@@ -14,6 +14,7 @@ import pydantic
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
+from llamaloom.chat.tool_schemas import inlined
 from llamaloom.errors import InputError
 
 
@@ -90,7 +91,7 @@ def _read(function: Callable[..., Any]) -> Signature:
             " JSON-like types that are defined at module level, or describe it with a dict."
         ) from error
     schema.pop("title", None)
-    schema = {"type": "object", **_inline(schema)}
+    schema = {"type": "object", **inlined(schema)}
     return Signature(name, summary, schema, inspect.iscoroutinefunction(body), model, parameters)
 
 
@@ -102,27 +103,3 @@ def _field(parameter: inspect.Parameter, hint: Any, notes: dict[str, str]) -> tu
     described: dict[str, Any] = {"description": note} if note else {}
     annotated = Annotated[hint, pydantic.Field(alias=parameter.name, **described)]
     return annotated, ... if parameter.default is parameter.empty else parameter.default
-
-
-def _inline(schema: dict[str, Any]) -> dict[str, Any]:
-    """Replace references with their targets, which many templates would not show the model."""
-    definitions = schema.pop("$defs", {})
-    recursive = False
-
-    def expand(value: Any, inside: tuple[str, ...]) -> Any:
-        nonlocal recursive
-        if isinstance(value, list):
-            return [expand(item, inside) for item in value]
-        if not isinstance(value, dict):
-            return value
-        if isinstance(reference := value.get("$ref"), str):
-            name = reference.rpartition("/")[2]
-            if name not in inside:
-                target = {key: item for key, item in definitions[name].items() if key != "title"}
-                rest = {key: item for key, item in value.items() if key != "$ref"}
-                return expand({**target, **rest}, (*inside, name))
-            recursive = True
-        return {key: expand(item, inside) for key, item in value.items()}
-
-    expanded: dict[str, Any] = expand(schema, ())
-    return {**expanded, "$defs": definitions} if recursive else expanded

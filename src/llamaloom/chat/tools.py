@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import json
+import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
-from llamaloom.errors import InputError
+from llamaloom.chat.arguments.shapes import Shapes
+from llamaloom.errors import GrammarError, InputError
+from llamaloom.grammar.document import Document
+from llamaloom.grammar.relax import names_only, relaxed
+from llamaloom.grammar.schema import rewritten, serialize
 
-NAME_CHARACTERS = re.compile(r"[\w.-]*")
+NAME_CHARACTERS = re.compile(r"[\w./:-]*")
+# OpenAI's, Anthropic's and MCP's.
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
+_logger = logging.getLogger("llamaloom")
 
 ToolLike = Callable[..., Any] | Mapping[str, Any]
 
@@ -26,6 +36,23 @@ class Tool:
     function: Callable[..., Any] | None = None
     """Takes the model's arguments as keywords. None for a tool that is only described."""
     is_async: bool = False
+    strict: bool = False
+    """Whether a schema that cannot be enforced in full is an error."""
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        """What its arguments are held to."""
+        schema = dict(self.parameters)
+        if not schema.get("properties") and schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
+            # They are there for templates, and would open each branch to the others' parameters.
+            schema.pop("properties", None)
+        return _shapes(self.name, json.dumps(schema), self.strict)
+
+    def give_up_values(self) -> Shapes:
+        """Hold its arguments only to their names from now on, as a last resort."""
+        _log_left_out(self.name, "all but the names of the parameters")
+        vars(self)["shapes"] = Shapes(names_only(self.parameters, "spaced"))
+        return self.shapes
 
     def definition(self) -> dict[str, Any]:
         """The tool as OpenAI's API, and so every template, describes one."""
@@ -42,7 +69,7 @@ def as_tools(given: Iterable[ToolLike | Tool] | None) -> dict[str, Tool]:
         tool = _as_tool(item, f"tools[{index}]")
         if not isinstance(tool.name, str) or not NAME_CHARACTERS.fullmatch(tool.name or " "):
             raise InputError(
-                f"tools[{index}] is named {tool.name!r}. Use letters, digits, '_', '-' and '.'."
+                f"tools[{index}] is named {tool.name!r}. Use letters, digits and any of _-./:"
             )
         if tools.setdefault(tool.name, tool) is not tool:
             raise InputError(f"Two tools are named {tool.name!r}. Rename one.")
@@ -72,16 +99,50 @@ def _as_tool(given: Any, path: str) -> Tool:
     description = function.get("description") or ""
     if not isinstance(description, str):
         raise InputError(f"The description of {path} must be text.")
-    return Tool(function.get("name", ""), description, _parameters(function, path))
+    strict = function.get("strict") is True
+    return Tool(function.get("name", ""), description, _parameters(function, path), strict=strict)
 
 
 def _parameters(function: Mapping[str, Any], path: str) -> dict[str, Any]:
+    given: Any = next((function[key] for key in _SCHEMA_KEYS if function.get(key)), {})
     try:
-        schema = json.loads(json.dumps(function.get("parameters") or {}))
+        schema = json.loads(json.dumps(given))
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"The parameters of {path} are not JSON: {error}.") from error
-    if not isinstance(schema, dict) or schema.setdefault("type", "object") != "object":
+    return _as_object(schema, path)
+
+
+def _as_object(schema: Any, path: str) -> dict[str, Any]:
+    """`schema` with the type and the properties that templates look for at its top."""
+    match schema:
+        case {"$ref": reference} | {"allOf": [{"$ref": reference}]}:
+            with suppress(GrammarError, RecursionError):
+                target, _ = Document(schema).resolve(reference, "#")
+                key = "$ref" if "$ref" in schema else "allOf"
+                rest = {name: value for name, value in schema.items() if name != key}
+                if isinstance(target, dict) and not {"properties", "required"} & rest.keys():
+                    schema = {**json.loads(json.dumps(target)), **rest}
+    kinds = schema.get("type") or "object" if isinstance(schema, dict) else None
+    if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
         raise InputError(f"The parameters of {path} must be a JSON Schema of type 'object'.")
-    if not isinstance(schema.setdefault("properties", {}), dict):
+    # PHP writes an empty object as a list, and Go a missing one as null.
+    schema.update(type="object", properties=schema.get("properties") or {})
+    if not isinstance(schema["properties"], dict):
         raise InputError(f"'properties' in the parameters of {path} must be an object.")
-    return schema
+    return {key: value for key, value in schema.items() if value is not None or key == "default"}
+
+
+@lru_cache(maxsize=512)
+def _shapes(name: str, text: str, strict: bool) -> Shapes:
+    if strict:
+        return Shapes(rewritten(serialize(json.loads(text)), "spaced"))
+    schema, left_out = relaxed(text, "spaced")
+    if left_out:
+        _log_left_out(name, ", ".join(left_out)[:1000])
+    return Shapes(schema)
+
+
+@lru_cache(maxsize=512)
+def _log_left_out(name: str, what: str) -> None:
+    """Once for each tool, since an agent sends its tools again at every turn."""
+    _logger.warning("The tool %.100s is not held to these parts of its schema: %r.", name, what)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import Protocol
 
+from llamaloom.chat.arguments.shapes import Shapes
 from llamaloom.chat.lark import Rules
 from llamaloom.chat.reader import Reader, Reading, Sink
 
@@ -15,8 +16,8 @@ class Notation(Protocol):
     def markers(self) -> tuple[str, ...]:
         """The fixed texts of the notation that may be control tokens."""
 
-    def rule(self, schema: dict[str, Any], rules: Rules) -> str:
-        """A Lark expression for arguments that fit `schema`."""
+    def rule(self, shapes: Shapes, rules: Rules) -> str | None:
+        """A Lark expression for arguments that fit `shapes`, if any can be written."""
 
-    def read(self, reader: Reader, schema: dict[str, Any], sink: Sink) -> Reading[None]:
+    def read(self, reader: Reader, shapes: Shapes, sink: Sink) -> Reading[None]:
         """Read arguments and pass them to `sink` as a JSON object, piece by piece."""

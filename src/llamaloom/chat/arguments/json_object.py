@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import re
 from typing import Any
 
+from llamaloom.chat.arguments.shapes import Shapes
+from llamaloom.chat.arguments.writer import Writer
 from llamaloom.chat.lark import Rules
 from llamaloom.chat.reader import MismatchError, Reader, Reading, Sink
+from llamaloom.grammar.lark import literal
 
 _STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
 
@@ -16,11 +20,11 @@ class JsonObject:
 
     markers = ()
 
-    def rule(self, schema: dict[str, Any], rules: Rules) -> str:
-        """A Lark expression for arguments that fit `schema`."""
-        return rules.json(schema)
+    def rule(self, shapes: Shapes, rules: Rules) -> str | None:
+        """A Lark expression for arguments that fit `shapes`."""
+        return JsonWriter(shapes, rules).value(shapes.root)
 
-    def read(self, reader: Reader, schema: dict[str, Any], sink: Sink) -> Reading[None]:
+    def read(self, reader: Reader, shapes: Shapes, sink: Sink) -> Reading[None]:
         """Pass the object on as it arrives, up to the brace that closes it."""
         yield from reader.space()
         if (yield from reader.peek(["{"])) is None:
@@ -40,3 +44,23 @@ class JsonObject:
                     return
             sink(reader.take(len(reader.text)))
         raise MismatchError
+
+
+class JsonWriter(Writer):
+    """Spells out the objects that have declared properties, and leaves the rest to llguidance."""
+
+    separator = ", "
+    any_name = r'/[^"\\\x00-\x1f\x7f]*/'
+
+    def __init__(self, shapes: Shapes, rules: Rules) -> None:
+        super().__init__(shapes, rules, ('"', '": '))
+
+    def value(self, schema: Any) -> str | None:
+        text = json.dumps(schema)
+        if schema is False or '"properties"' in text or '"$ref"' in text:
+            return super().value(schema)
+        schema = {} if schema is True else schema
+        return self.json(schema) if self.shapes.may_fit(schema) else None
+
+    def key(self, name: str) -> str:
+        return literal(json.dumps(name, ensure_ascii=False) + ": ")

@@ -6,21 +6,16 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from llamaloom.chat.arguments import schemas
-from llamaloom.chat.arguments.schemas import Schema
+from llamaloom.chat.arguments.json_object import JsonWriter
+from llamaloom.chat.arguments.shapes import Option, Shapes
+from llamaloom.chat.arguments.strings import raw_string
+from llamaloom.chat.arguments.writer import Writer
 from llamaloom.chat.lark import Rules
 from llamaloom.chat.reader import MismatchError, Reader, Reading, Sink, read_json
+from llamaloom.grammar.cases import kind_of
 
 # Templates print these with Python's `str`, so models write them too.
 _PYTHON = {"True": True, "False": False, "None": None}
-_KINDS: dict[type, tuple[str, ...]] = {
-    bool: ("boolean",),
-    int: ("integer", "number"),
-    float: ("number",),
-    list: ("array",),
-    dict: ("object",),
-    type(None): ("null",),
-}
 
 
 @dataclass(frozen=True)
@@ -36,32 +31,13 @@ class Tagged:
         """The fixed texts of the notation that may be control tokens."""
         return self.before_key, self.after_key, self.after_value
 
-    def rule(self, schema: Schema, rules: Rules) -> str:
-        """A Lark expression for arguments that fit `schema`."""
-        for keyword in ("anyOf", "oneOf"):
-            if keyword in schema:
-                raise schemas.refuse(keyword, "#")
-        schemas.check(schema, "#")
-        entries = {}
-        for name, part in schemas.properties(schema).items():
-            path = f"#/properties/{name}"
-            options = schemas.alternatives(part, schema, path)
-            values = [self._value(option, schema, rules, path) for option in options]
-            key = rules.text(self.before_key + name + self.after_key)
-            entries[name] = rules.add(f"{key} ({' | '.join(values)})")
-        return schemas.members(rules, entries, schema.get("required", ()), "")
+    def rule(self, shapes: Shapes, rules: Rules) -> str | None:
+        """A Lark expression for arguments that fit `shapes`."""
+        writer = _Writer(self, shapes, rules)
+        return " | ".join(filter(None, map(writer.members, shapes.options(shapes.root)))) or None
 
-    def _value(self, option: Schema, root: Schema, rules: Rules, path: str) -> str:
-        if schemas.is_string(option):
-            body = schemas.raw_string(option, self.after_value.strip(), path)
-            return rules.closed(body, self.after_value)
-        value = rules.json(schemas.standalone(option, root))
-        if option.get("type") == "boolean":
-            value = f'({value} | "True" | "False")'
-        return f"{value} {rules.text(self.after_value)}"
-
-    def read(self, reader: Reader, schema: Schema, sink: Sink) -> Reading[None]:
-        """Convert each pair to JSON, using `schema` to tell the text `007` from a number."""
+    def read(self, reader: Reader, shapes: Shapes, sink: Sink) -> Reading[None]:
+        """Convert each pair to JSON, using `shapes` to tell the text `007` from a number."""
         separator = "{"
         while True:
             yield from reader.space()
@@ -70,16 +46,14 @@ class Tagged:
             parts: list[str] = []
             yield from reader.delimited(self.after_key, parts.append)
             name = "".join(parts)
-            part = schemas.properties(schema).get(name, {})
-            options = schemas.alternatives(part, schema, "#")
             sink(f"{separator}{_dump(name)}: ")
-            yield from self._read_value(reader, options, sink)
+            yield from self._read_value(reader, shapes, name, sink)
             separator = ", "
         sink("{}" if separator == "{" else "}")
 
-    def _read_value(self, reader: Reader, options: list[Schema], sink: Sink) -> Reading[None]:
-        end = self.after_value.rstrip()
-        if all(map(schemas.is_string, options)):
+    def _read_value(self, reader: Reader, shapes: Shapes, name: str, sink: Sink) -> Reading[None]:
+        end, options = self.after_value.rstrip(), _options(shapes, name)
+        if all(option.kind == "string" for option in options):
             sink('"')
             yield from reader.delimited(end, lambda text: sink(_dump(text)[1:-1]))
             sink('"')
@@ -88,15 +62,50 @@ class Tagged:
         while True:
             yield from reader.delimited(end, parts.append)
             try:
-                sink(_dump(_convert("".join(parts), options)))
+                sink(_dump(_convert("".join(parts), shapes, options)))
                 return
             except MismatchError:
                 # The closing tag was inside a JSON string.
                 parts.append(end)
 
 
-def _convert(text: str, options: list[Schema]) -> Any:
-    may_be_text = any(map(schemas.is_string, options))
+class _Writer(Writer):
+    """Writes the arguments themselves. What is inside one is JSON."""
+
+    separator = ""
+    any_name = r'/[^"<>\n]+/'
+
+    def __init__(self, notation: Tagged, shapes: Shapes, rules: Rules) -> None:
+        super().__init__(shapes, rules, (notation.before_key, notation.after_key))
+        self._end = notation.after_value
+        self._inner = JsonWriter(shapes, rules)
+
+    def option(self, option: Option) -> str | None:
+        if option.kind == "string":
+            if not self.shapes.may_fit(option.schema):
+                return None
+            return self.rules.closed(raw_string(option, self._end.strip()), self._end)
+        value = self._inner.value(option.schema)
+        spelled = [
+            f'"{word}"'
+            for word, meaning in _PYTHON.items()
+            if kind_of(meaning) == option.kind and meaning in (option.values or [meaning])
+        ]
+        value = value and f"({' | '.join([value, *spelled])})"
+        return value and f"{value} {self.rules.text(self._end)}"
+
+
+def _options(shapes: Shapes, name: str) -> list[Option]:
+    """What an argument may be, in any of the forms that the arguments may take."""
+    schemas = []
+    for form in shapes.options(shapes.root):
+        declared = name in form.names
+        schemas += [form.member(name)] if declared else [schema for *_, schema in form.others()]
+    return shapes.options({"anyOf": schemas}) or shapes.options(True)
+
+
+def _convert(text: str, shapes: Shapes, options: list[Option]) -> Any:
+    may_be_text = any(option.kind == "string" for option in options)
     try:
         value = _PYTHON[text] if text in _PYTHON else read_json(text)
         _dump(value)
@@ -104,12 +113,12 @@ def _convert(text: str, options: list[Schema]) -> Any:
         if may_be_text:
             return text
         raise MismatchError from None
-    kinds = _KINDS.get(type(value), ())
-    fits = any(
-        option.get("type") in kinds or ("const" in option and _dump(option["const"]) == text)
-        for option in options
-    )
-    return value if fits or not may_be_text else text
+    if not may_be_text:
+        return value
+    # Text that looks like another value stands for it only where that value is allowed.
+    others = (option for option in options if option.kind == kind_of(value) != "string")
+    fits = any(shapes.may_fit({"allOf": [other.schema, {"const": value}]}) for other in others)
+    return value if fits else text
 
 
 def _dump(value: Any) -> str:
