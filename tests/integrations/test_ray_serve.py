@@ -5,6 +5,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import anthropic
 import httpx
 import openai
 import pytest
@@ -79,6 +80,32 @@ def test_the_openai_client_chats_streams_and_embeds(http, model):
     embedded = client.embeddings.create(model="bert", input="Hi")
     assert embedded.data[0].embedding == pytest.approx(vector, abs=1e-3)
     assert [card.id for card in client.models.list()] == ["tiny", "bert"]
+
+
+def test_a_stored_response_is_found_whichever_replica_has_it(http):
+    responses = openai.OpenAI(base_url=str(http.base_url.join("v1")), api_key=KEY).responses
+    raw, fields = responses.with_raw_response, {"model": "tiny", "max_output_tokens": 4}
+    firsts = [raw.create(**fields, input=topic * 400) for topic in "wxyz"]
+    assert len({first.headers[REPLICA] for first in firsts}) == 2
+    for first in firsts:
+        stored = first.parse()
+        assert responses.retrieve(stored.id) == stored
+        second = responses.create(**fields, input="More", previous_response_id=stored.id)
+        assert second.usage.input_tokens_details.cached_tokens >= 400
+        reference = {"type": "item_reference", "id": stored.output[0].id}
+        *_, last = responses.create(**fields, input=[reference], stream=True)
+        assert last.type in ("response.completed", "response.incomplete")
+        responses.delete(stored.id)
+
+
+def test_anthropics_client_streams_and_finds_its_prefix(http):
+    messages = anthropic.Anthropic(base_url=str(http.base_url), api_key=KEY).messages
+    fields = {"model": "tiny", "max_tokens": 4, "messages": [{"role": "user", "content": "Hi"}]}
+    for topic in "mnop":
+        messages.create(**fields, system=topic * 400)
+    for topic in "mmonp":
+        with messages.stream(**fields, system=topic * 400) as stream:
+            assert stream.get_final_message().usage.cache_read_input_tokens >= 400
 
 
 def test_refusals_are_the_servers_own(http):

@@ -1,9 +1,11 @@
 import json
+import re
 import socket
 
 import openai
 import pytest
 
+from tests.server.scripted import ScriptedServer
 from tests.support.server_process import ServerProcess
 from tests.support.tiny_encoders import write_bert
 from tests.support.tiny_models import CHATML, write_model
@@ -32,13 +34,29 @@ def server(files):
     with ServerProcess("-m", files["llm"], *models, *sizes, key=KEY) as server:
         yield server
         server.idle()
-        assert server.log == f"Serving at {server.url}/v1\n"
+        # A tool that is left out, in whole or in part, is all that it may log.
+        logged = re.sub(r".* (Only function tools|The tool .* is not held).*\n", "", server.log)
+        assert logged == f"Serving at {server.url}/v1\n"
 
 
 @pytest.fixture(scope="package")
 def client(server):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, max_retries=0) as client:
         yield client
+
+
+@pytest.fixture(scope="package")
+def _scripted(tmp_path_factory):
+    path = tmp_path_factory.mktemp("scripted") / "scripted.gguf"
+    with ScriptedServer(write_model(path, template=TEMPLATE, context_size=8192), KEY) as server:
+        yield server
+
+
+@pytest.fixture
+def scripted(_scripted):
+    """A server whose model says what the test tells it to."""
+    yield _scripted
+    _scripted.say()
 
 
 def post(server, path, body, *, receive_buffer=None):

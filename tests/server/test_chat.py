@@ -52,11 +52,15 @@ def test_the_defaults_are_openais(chat, files):
     assert len({text(chat()) for _ in range(4)}) > 1
 
 
-@pytest.mark.parametrize("seed", [0, -1, 2**32 - 1, 2**40, 2**64 - 1])
+@pytest.mark.parametrize("seed", [0, -2, 2**32 - 1, 2**40, 2**64 - 1])
 def test_each_seed_is_honoured(chat, seed):
     first, second = ([c.message.content for c in chat(seed=seed, n=2).choices] for _ in range(2))
     assert first == second
     assert first[0] == text(chat(seed=seed)) != first[1]
+
+
+def test_a_seed_of_minus_one_is_random(chat):
+    assert len({text(chat(seed=-1)) for _ in range(4)}) > 1
 
 
 def test_a_stream_joins_to_the_whole_answer_and_ends_with_usage(chat):

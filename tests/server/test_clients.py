@@ -15,6 +15,11 @@ from tests.server.conftest import HELLO, post
 
 LONG = {"prompt": "a", "max_tokens": 900, "temperature": 0}
 
+AGENTS = [
+    {"path": "/v1/responses", "input": "a", "prompt": None},
+    {"path": "/v1/messages", "messages": HELLO},
+]
+
 
 class Gate:
     """A batching policy that holds the engine before step number `at`, until `open`."""
@@ -38,9 +43,10 @@ class Call:
     def __init__(self, app, body, *, reads=None, whole=True):
         self.sent, self._reads = [], reads
         self._inbox = asyncio.Queue()
+        path = body.get("path", "/v1/completions")
         data = json.dumps(body).encode()
         self._inbox.put_nowait({"type": "http.request", "body": data, "more_body": not whole})
-        scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": []}
+        scope = {"type": "http", "method": "POST", "path": path, "headers": []}
         scope |= {"query_string": b"", "scheme": "http", "http_version": "1.1"}
         self.task = asyncio.ensure_future(app(scope, self._inbox.get, self._send))
 
@@ -101,6 +107,8 @@ def run(tiny_models):
         {"prompt": "a" * 900, "echo": True, "logprobs": 1},
         {"n": 3},
         {"n": 3, "stream": True},
+        *AGENTS,
+        *({**fields, "stream": True} for fields in AGENTS),
     ],
     ids=lambda fields: "-".join(fields),
 )
@@ -137,6 +145,22 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_it_costs_nothing(run, str
         assert llm.stats().generated_tokens == 3
 
     run(scenario, gate=gate, max_queue=1)
+
+
+@pytest.mark.parametrize("fields", AGENTS, ids=lambda fields: fields["path"])
+def test_every_protocol_shares_the_queue(run, fields):
+    gate = Gate(at=1)
+
+    async def scenario(app, llm):
+        first = Call(app, {**LONG, **fields, "max_tokens": 2})
+        await until(gate.reached.is_set)
+        refused = [Call(app, {**LONG, **other}) for other in ({}, fields)]
+        assert [await call.status() for call in refused] == [429, 429]
+        assert json.loads(refused[1].sent[1]["body"])["error"]["type"] == "rate_limit_error"
+        gate.opened.set()
+        assert await first.status() == 200
+
+    run(scenario, gate=gate, max_queue=0)
 
 
 def test_more_choices_than_the_queue_holds_are_served(run):

@@ -3,7 +3,7 @@ import functools
 import pytest
 
 import llamaloom as ll
-from llamaloom.server.logprobs import TextLogprobs
+from llamaloom.server.openai.logprobs import TextLogprobs
 from tests.server.conftest import CONTEXT
 from tests.support.engine_source import engine_source
 from tests.support.tiny_models import BOS, FIM_MIDDLE, FIM_PREFIX, FIM_SUFFIX, IM_END
@@ -99,3 +99,8 @@ def test_offsets_skip_the_space_that_sentencepiece_adds():
         logprobs = TextLogprobs(model)
         logprobs.add_prompt("Hello big world", first, [ll.TokenLogprob(t, -1) for t in rest])
         assert logprobs.take()["text_offset"] == [0, 0, 5, 9]
+
+
+def test_a_limit_of_minus_one_is_none(client):
+    fields = {"model": "any", "prompt": "a", "extra_body": {"regex": "x{40}"}}
+    assert client.completions.create(**fields, max_tokens=-1).choices[0].text == "x" * 40

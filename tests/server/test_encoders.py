@@ -30,6 +30,13 @@ def test_embeddings_match_the_library_in_both_encodings(client, files):
     np.testing.assert_allclose(vectors(answer)[-3:], cut, atol=1e-3)
 
 
+@pytest.mark.parametrize("model", ["text-embedding-ada-002", "embedder"])
+@pytest.mark.parametrize("ids", [[97, 98], [15339, 1917]])
+def test_the_ids_of_another_tokenizer_are_refused_with_langchains_switch(client, model, ids):
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        client.embeddings.create(model=model, input=[ids])
+
+
 def test_a_long_text_is_refused_unless_it_may_be_cut(client):
     fields = {"model": "any", "input": ["a", "a " * 600]}
     with pytest.raises(openai.BadRequestError, match=r"Text 1 .*512") as refused:

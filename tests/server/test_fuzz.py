@@ -48,7 +48,58 @@ CHAT = {
     "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}},
 }
 ALLOWED = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [FUNCTION]}}
+PART = {"type": "input_text", "text": "a"}
+RESPONSE = {
+    "input": [
+        {"type": "message", "role": "user", "content": [PART]},
+        {"type": "reasoning", "id": "rs_1", "summary": [PART], "content": [PART]},
+        {"role": "assistant", "content": "a"},
+        {"type": "function_call", "call_id": "1", "namespace": "n", **CALL["function"]},
+        {"type": "function_call_output", "call_id": "1", "output": [PART]},
+    ],
+    "instructions": "a",
+    "tools": [
+        {"type": "function", "strict": False, **FUNCTION["function"]},
+        {"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "f"}]},
+    ],
+    "tool_choice": {
+        "type": "allowed_tools",
+        "mode": "auto",
+        "tools": [{"type": "function", "name": "f"}],
+    },
+    "text": {"format": {"type": "json_schema", "name": "a", "schema": SCHEMA}},
+    "reasoning": {"effort": "low"},
+    "include": ["message.output_text.logprobs"],
+    "previous_response_id": None,
+    "metadata": {"a": "b"},
+    "max_output_tokens": 3,
+    "stream": True,
+}
+DOCUMENT = {"type": "document", "title": "a", "source": {"type": "text", "data": "a"}}
+MESSAGE = {
+    "system": [{"type": "text", "text": "a"}],
+    "messages": [
+        {"role": "user", "content": [DOCUMENT]},
+        {
+            "role": "assistant",
+            "content": [
+                {"type": "thinking", "thinking": "a", "signature": "a"},
+                {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}},
+            ],
+        },
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "a"}]},
+    ],
+    "tools": [{"name": "f", "input_schema": SCHEMA}],
+    "tool_choice": {"type": "tool", "name": "f", "disable_parallel_tool_use": True},
+    "thinking": {"type": "enabled", "budget_tokens": 1},
+    "output_config": {"format": {"type": "json_schema", "schema": SCHEMA}},
+    "stop_sequences": ["q"],
+    "max_tokens": 3,
+}
 REQUESTS = [
+    ("/v1/responses", RESPONSE),
+    ("/v1/messages", MESSAGE),
+    ("/v1/messages/count_tokens", MESSAGE),
     ("/v1/chat/completions", CHAT),
     ("/v1/chat/completions", {**CHAT, "stream": True, "tool_choice": ALLOWED}),
     ("/v1/completions", {**SAMPLING, "prompt": ["a", [97]], "echo": True, "logprobs": 1}),
@@ -86,7 +137,7 @@ PLACES = [(path, body, place) for path, body in REQUESTS for place in places(bod
 def test_the_unchanged_requests_succeed(server):
     for path, body in REQUESTS:
         response = server.http.post(path, json=body)
-        assert (response.status_code, '"error"' in response.text) == (200, False), response.text
+        assert (response.status_code, '"error":{' in response.text) == (200, False), response.text
 
 
 @given(st.lists(st.tuples(st.integers(0, len(PLACES) - 1), VALUES), min_size=3, max_size=3))
@@ -101,4 +152,5 @@ def test_no_request_gives_a_500(server, changes):
         response = server.http.post(path, json=changed)
         assert response.status_code in (200, 400), (path, parents, last, value, server.log)
         assert "server_error" not in response.text, (path, parents, last, value, server.log)
+        assert "api_error" not in response.text, (path, parents, last, value, server.log)
         assert response.status_code == 200 or response.json()["error"]["message"]

@@ -6,10 +6,11 @@ import openai
 import pytest
 
 from llamaloom.server import Limits
-from llamaloom.server.chat import _ChatBody
+from llamaloom.server.openai.chat import _ChatBody
 from tests.server.conftest import CONTEXT, HELLO, KEY
 
 CHAT, TEXT, EMBED = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
+RESPOND = "/v1/responses"
 GOOD = {
     CHAT: {"messages": HELLO, "max_tokens": 2},
     TEXT: {"prompt": "a", "max_tokens": 2},
@@ -17,6 +18,7 @@ GOOD = {
     "/v1/rerank": {"query": "a", "documents": ["b"]},
     "/tokenize": {"content": "a"},
     "/detokenize": {"tokens": [97]},
+    RESPOND: {"input": "a", "max_output_tokens": 2},
 }
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 HUGE_CALL = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": "9" * 5000}]}
@@ -62,7 +64,8 @@ def error_of(response, status=400):
         (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
         (CHAT, {"grammar": 'root ::= "a"', "grammar_lazy": True}, "grammar_lazy is not supported"),
         (CHAT, {"messages": [*HELLO, HUGE_CALL]}, "not valid JSON"),
-        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
+        (CHAT, {"reasoning_effort": "utmost"}, "reasoning_effort"),
+        (CHAT, {"max_tokens": -2}, "or -1 for no limit"),
         (CHAT, {"tool_choice": "required"}, "no tools"),
         (CHAT, {"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "'custom'"),
         (CHAT, {"tools": [{"function": {"description": "a" * 140_000}}]}, "limit is 131,072"),
@@ -79,6 +82,17 @@ def error_of(response, status=400):
         (TEXT, {"prompt": ["a"] * 17, "n": 128}, "2,176 choices"),
         (TEXT, {"best_of": 3}, "best_of"),
         (TEXT, {"echo": True, "suffix": "a"}, "suffix"),
+        (RESPOND, {"input": None}, "input is required"),
+        (RESPOND, {"input": [{"type": "function_call", "name": "f"}]}, "input[0]"),
+        (RESPOND, {"input": [{"role": "user", "content": [IMAGE]}]}, "input[0].content[0]"),
+        (RESPOND, {"input": HELLO * 2049}, "the limit is 2,048"),
+        (RESPOND, {"input": "a" * CONTEXT}, "holds 2,048. Shorten"),
+        (RESPOND, {"instructions": "a" * 64 * CONTEXT}, "over 64 for"),
+        (RESPOND, {"background": True}, "background is not supported"),
+        (RESPOND, {"previous_response_id": "resp_1"}, "'resp_1' is not stored"),
+        (RESPOND, {"tools": [{"type": "function"}]}, "tools[0]"),
+        (RESPOND, {"tool_choice": {"type": "web_search"}}, "'web_search'"),
+        (RESPOND, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
         (EMBED, {"input": []}, "input"),
         (EMBED, {"input": [2**40]}, str(2**40)),
         (EMBED, {"input": ["a"] * 2049}, "the limit is 2,048"),
@@ -124,6 +138,7 @@ def test_a_large_body_is_refused_whether_or_not_it_is_declared(server):
 
 def test_fields_that_change_nothing_are_accepted(server):
     harmless = {"user": "a", "store": True, "metadata": {"a": "b"}, "service_tier": "auto"}
+    harmless |= {"verbosity": "low", "reasoning_effort": "low"}
     neutral = {"modalities": ["text"], "mirostat": 0, "audio": None, "tools": [], "stop": None}
     body = {**GOOD[CHAT], **harmless, **neutral, "some_future_field": 1, "cache_prompt": True}
     assert server.http.post(CHAT, content=json.dumps(body)).status_code == 200
@@ -133,15 +148,17 @@ def test_fields_that_change_nothing_are_accepted(server):
     ("fields", "keyword", "value"),
     [
         ({"max_new_tokens": 3}, "max_tokens", 3),
+        ({"max_tokens": -1}, "max_tokens", None),
+        ({"reasoning_effort": "low"}, "template_options", {"reasoning_effort": "low"}),
         ({"thinking_token_budget": 0}, "reasoning_budget", 0),
         ({"thinking_token_budget": -1}, "reasoning_budget", None),
         ({"thinking_token_budget": 9, "reasoning_budget": 5}, "reasoning_budget", 5),
         ({"enable_thinking": False}, "template_options", {"enable_thinking": False}),
     ],
 )
-def test_other_servers_names_for_a_field_are_honoured(tiny_models, fields, keyword, value):
+def test_other_servers_names_for_a_field_are_honoured(fields, keyword, value):
     body = _ChatBody.parse(json.dumps({"messages": HELLO, **fields}).encode(), Limits())
-    assert body.chat_keywords(tiny_models["attention"])[keyword] == value
+    assert body.chat_keywords()[keyword] == value
 
 
 def test_a_failure_during_a_stream_is_an_error_event(client):
@@ -155,6 +172,8 @@ def test_a_failure_during_a_stream_is_an_error_event(client):
 
 def test_wrong_routes_and_methods(server):
     assert "/v1" in error_of(server.http.post("/chat/completions", json={}), 404)["message"]
+    listed = error_of(server.http.get("/v1/nowhere"), 404)["message"]
+    assert all(f"POST {path}," in listed for path in [*GOOD, "/v1/messages"])
     assert error_of(server.http.get(CHAT), 405)
     assert error_of(server.http.get("/docs"), 404)
 

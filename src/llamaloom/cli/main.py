@@ -17,7 +17,7 @@ _COMMANDS = {
     "batch": ("batch", "Run a prompt over every row of a file."),
     "embed": ("embed", "Embed every row of a file."),
     "rerank": ("rerank", "Order the rows of a file by how well they answer a query."),
-    "serve": ("serve", "Start an OpenAI-compatible server."),
+    "serve": ("serve", "Start a server for OpenAI's and Anthropic's clients."),
     "pull": ("pull", "Download a model into the cache."),
     "list": ("listing", "List the cached models."),
     "rm": ("rm", "Remove a model from the cache."),

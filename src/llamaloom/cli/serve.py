@@ -1,4 +1,4 @@
-"""`llamaloom serve`: an OpenAI-compatible server."""
+"""`llamaloom serve`: a server for OpenAI's and Anthropic's clients."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _LIMITS = {
     "max_schema_bytes": (click.IntRange(min=1), "The largest schema, tool or grammar."),
     "max_n": (click.IntRange(min=1), "The most choices for one prompt."),
     "max_inputs": (click.IntRange(min=1), "The most messages, prompts or texts in one request."),
+    "max_stored_bytes": (click.IntRange(min=0), "The memory for stored responses."),
     "stall_seconds": (click.FloatRange(min=0.001), "Drop a client that stalls for this long."),
 }
 
@@ -71,7 +72,7 @@ def _limit_options(command: Any) -> Any:
 @_limit_options
 @shared.engine_options
 def command(**options: Any) -> None:
-    """Start an OpenAI-compatible server.
+    """Start a server for OpenAI's and Anthropic's clients.
 
     With --embedding-model or --rerank-model and no model, it loads no generator.
     """

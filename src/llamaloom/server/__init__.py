@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server. It needs the `server` extra; docs/server.md describes it."""
+"""A server for OpenAI's and Anthropic's clients. It needs the `server` extra: docs/server.md."""
 
 from llamaloom.extras import require
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import hashlib
 import hmac
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from fastapi import FastAPI
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
@@ -18,27 +19,14 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 import llamaloom as ll
-from llamaloom.server import chat, completions, encoders, status, tokens
+from llamaloom.server import status
 from llamaloom.server.errors import Refusal
 from llamaloom.server.exchange import Exchange
 from llamaloom.server.limits import Limits
 from llamaloom.server.metrics import Metrics
+from llamaloom.server.routes import ROUTES, Handler, wire_for
 from llamaloom.server.service import Queue, Served, Service
-
-_Handler = Callable[[Service, Exchange], Awaitable[None]]
-_ROUTES: tuple[tuple[str, str, _Handler], ...] = (
-    ("POST", "/v1/chat/completions", chat.chat_completions),
-    ("POST", "/v1/completions", completions.completions),
-    ("POST", "/v1/embeddings", encoders.embeddings),
-    ("POST", "/v1/rerank", encoders.rerank),
-    ("POST", "/v2/rerank", encoders.rerank),
-    ("POST", "/tokenize", tokens.tokenize),
-    ("POST", "/detokenize", tokens.detokenize),
-    ("GET", "/v1/models", status.models),
-    ("GET", "/v1/models/{name:path}", status.model),
-    ("GET", "/health", status.health),
-    ("GET", "/metrics", status.metrics),
-)
+from llamaloom.server.store import Store
 
 
 def create_app(
@@ -53,11 +41,12 @@ def create_app(
     cors_origins: Iterable[str] = (),
     limits: Limits | None = None,
 ) -> FastAPI:
-    """An ASGI app that serves the engines given. Run it, or mount it in an app of your own.
+    """An ASGI app that serves the LLM and the encoders given. Run it, or mount it in your own.
 
-    Its lifespan opens the engines that are not open, and closes only those. A mounted app has no
+    Its lifespan opens those that are not open, and closes only them. A mounted app has no
     lifespan, so open them yourself: until then their routes answer 503. The names default to those
-    of the model files. With `api_key`, every route but `/health` needs it as a bearer token.
+    of the model files. With `api_key`, every route but `/health` needs it: as a bearer token or,
+    from Anthropic's clients, as `x-api-key`.
     """
     _check_engines(llm=llm, embedder=embedder, reranker=reranker)
     if api_key is not None and not (isinstance(api_key, str) and api_key.strip()):
@@ -68,6 +57,7 @@ def create_app(
         Served(embedder, embedding_model_name, "embedding model", limits),
         Served(reranker, rerank_model_name, "rerank model", limits),
         Queue(limits.max_queue),
+        Store(limits.max_stored_bytes),
         limits,
         Metrics(llm, embedder, reranker),
         int(time.time()),
@@ -83,7 +73,7 @@ def create_app(
 
     app = FastAPI(title="llamaloom", openapi_url=None, lifespan=lifespan, redirect_slashes=False)
     key = None if api_key is None else _digest(api_key.strip().encode(errors="surrogateescape"))
-    for method, path, handler in _ROUTES:
+    for method, path, handler in ROUTES:
         endpoint = _Endpoint(service, path, handler, None if handler is status.health else key)
         app.router.routes.append(Route(path, endpoint, methods=[method], name=path))
     app.add_exception_handler(HTTPException, _no_route)
@@ -92,7 +82,7 @@ def create_app(
         app.add_middleware(
             CORSMiddleware,
             allow_origins=[origin.rstrip("/") for origin in origins],
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["retry-after"],
         )
@@ -105,11 +95,12 @@ class _Endpoint:
 
     service: Service
     path: str
-    handler: _Handler
+    handler: Handler
     key: bytes | None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send, self.service.limits)
+        wire = wire_for(self.path, Headers(scope=scope))
+        exchange = Exchange(scope, receive, send, self.service.limits, wire)
         metrics, posted = self.service.metrics, scope["method"] == "POST"
         metrics.open_requests.inc(posted)
         try:
@@ -122,9 +113,12 @@ class _Endpoint:
         headers = exchange.headers
         if self.key is not None:
             scheme, _, token = headers.get("authorization", "").partition(" ")
-            right = hmac.compare_digest(_digest(token.strip().encode("latin-1")), self.key)
-            if not right or scheme.lower() != "bearer":
-                message = "The API key is missing or wrong. Send it as: Authorization: Bearer KEY"
+            header = exchange.wire.key_header
+            given = [token if scheme.lower() == "bearer" else "", headers.get(header or "", "")]
+            digests = (_digest(key.strip().encode("latin-1")) for key in given)
+            if not any(hmac.compare_digest(digest, self.key) for digest in digests):
+                form = f"{header}: KEY" if header else "Authorization: Bearer KEY"
+                message = f"The API key is missing or wrong. Send it as: {form}"
                 raise Refusal(message, status=401, code="invalid_api_key")
         # Any web page may post a form or plain text to any address. JSON needs CORS's consent.
         media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
@@ -151,6 +145,11 @@ async def _no_route(request: Request, error: Exception) -> JSONResponse:
     assert isinstance(error, HTTPException)
     message = f"{error.detail}: {request.method} {request.scope['path']:.200}."
     if error.status_code == 404:
-        message += " A client's base URL ends in /v1."
-    body = Refusal(message, status=error.status_code).body()
+        routes = ", ".join(f"{method} {path.replace(':path', '')}" for method, path, _ in ROUTES)
+        message += (
+            f" The routes are {routes}."
+            " An OpenAI client's base URL ends in /v1, and an Anthropic client's does not."
+        )
+    path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+    body = wire_for(path, request.headers).error_body(Refusal(message, status=error.status_code))
     return JSONResponse(body, error.status_code, error.headers)

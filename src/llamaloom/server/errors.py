@@ -1,15 +1,13 @@
-"""Errors in OpenAI's shape, with OpenAI's statuses."""
+"""Why a request is not served, and its status. Each protocol gives that a shape of its own."""
 
 from __future__ import annotations
 
 import logging
 import re
-from typing import Any
 
 import llamaloom as ll
 
 _logger = logging.getLogger("llamaloom")
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
     429: {"retry-after": "1"},
@@ -38,18 +36,10 @@ class Refusal(Exception):
         """What goes with the status."""
         return _HEADERS.get(self.status, {})
 
-    def body(self) -> dict[str, Any]:
-        """The JSON that OpenAI's clients read."""
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {
-            "error": {
-                # A message may quote the request, at any length and in any encoding.
-                "message": str(self)[:2000].encode(errors="replace").decode(),
-                "type": _TYPES.get(self.status, kind),
-                "param": self.param and self.param[:200],
-                "code": self.code,
-            }
-        }
+    @property
+    def message(self) -> str:
+        """The text to send. It may quote the request, at any length and in any encoding."""
+        return str(self)[:2000].encode(errors="replace").decode()
 
 
 def unsupported(name: str, remedy: str = "Leave it out.") -> Refusal:

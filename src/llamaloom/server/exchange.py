@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 from pydantic_core import to_json
@@ -13,6 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from llamaloom.server.errors import Refusal, refusal_for
 from llamaloom.server.limits import Limits
+from llamaloom.server.wire import Wire
 
 # No status goes out to a client that has left. The metrics count it under nginx's number.
 GONE = 499
@@ -30,13 +31,17 @@ class _Gone(Exception):
 class Exchange:
     """`run` a handler, which may `read` the body and then either `reply` or `stream`."""
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send, limits: Limits) -> None:
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, limits: Limits, wire: Wire
+    ) -> None:
         self.scope = scope
+        self.wire = wire
         self.headers = Headers(scope=scope)
         self.status = GONE
         self._receive = receive
         self._send = send
         self._limits = limits
+        self._error_frame = wire.error_frame
         self._started = False
         self._ended = False
         self._reading = False
@@ -98,15 +103,18 @@ class Exchange:
         await self._start(status, {**known, **(headers or {})})
         await self._end(body)
 
-    async def stream(self) -> None:
-        """Send the headers of an event stream, which ends when the handler does."""
+    async def stream(self, error_frame: Callable[[Refusal], bytes] | None = None) -> None:
+        """Send the headers of an event stream, which ends when the handler does.
+
+        `error_frame` takes the place of the wire's, where an error must refer to what was sent.
+        """
+        self._error_frame = error_frame or self._error_frame
         await self._start(200, _STREAM_HEADERS)
 
-    async def event(self, data: bytes) -> None:
+    async def event(self, frame: bytes) -> None:
         """Send one event. It waits while the client is behind. Several tasks may call it."""
-        body = b"data: %b\n\n" % data
         async with self._writing:
-            await self._write({"type": "http.response.body", "body": body, "more_body": True})
+            await self._write({"type": "http.response.body", "body": frame, "more_body": True})
             # A burst of events must leave the loop time for other streams, and to see a disconnect.
             await asyncio.sleep(0)
 
@@ -119,16 +127,16 @@ class Exchange:
             except Exception as error:
                 await self._refuse(refusal_for(error))
             if not self._ended:
-                await self._end(b"data: [DONE]\n\n")
+                await self._end(self.wire.end)
         except _Gone:
             self.status = GONE
 
     async def _refuse(self, refusal: Refusal) -> None:
         if self._started:
             self.status = refusal.status
-            await self.event(to_json(refusal.body()))
+            await self.event(self._error_frame(refusal))
         else:
-            await self.reply(refusal.body(), refusal.status, refusal.headers)
+            await self.reply(self.wire.error_body(refusal), refusal.status, refusal.headers)
 
     async def _watch(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":

@@ -28,9 +28,12 @@ class Limits:
     """The generations that may wait for a sequence, and the requests that wait for an encoder."""
     stall_seconds: float = 60.0
     """How long a client may send nothing of its body, or read nothing of its answer."""
+    max_stored_bytes: int = 64 << 20
+    """The memory for stored responses. Past it, the least recently used are dropped."""
 
     def __post_init__(self) -> None:
         for name in ("max_body_bytes", "max_schema_bytes", "max_n", "max_inputs"):
             checks.integer(name, getattr(self, name), 1)
-        checks.integer("max_queue", self.max_queue, 0)
+        for name in ("max_queue", "max_stored_bytes"):
+            checks.integer(name, getattr(self, name), 0)
         checks.number("stall_seconds", self.stall_seconds, 0.001)

@@ -1,16 +1,14 @@
-"""The fields that chat and text completions share, as the library's keywords."""
+"""The fields that every request for a generation has, as the library's keywords."""
 
 from __future__ import annotations
 
 import math
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 
-from llamaloom.server.bodies import Body, Fields, check_count, check_schema
-from llamaloom.server.errors import Refusal
-from llamaloom.server.limits import Limits
+from llamaloom.server.bodies import Body
 
 _TOKEN_ID = re.compile(r"-?[0-9]{1,18}")
 _SAME_NAME = (
@@ -24,14 +22,12 @@ _SAME_NAME = (
     "logit_bias",
     "ignore_eos",
     "cache_salt",
-    "regex",
 )
 _EMPTY: tuple[Any, ...] = ([], {}, "")
 # OpenAI's, then those that clients of llama-server, vLLM and Ollama send.
 REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("audio", "moderation", "web_search_options"), ()),
     "modalities": (["text"], []),
-    "verbosity": ("medium",),
     "functions": _EMPTY,
     "function_call": ("none",),
     **dict.fromkeys(("typical_p", "tfs_z", "length_penalty"), (1,)),
@@ -67,27 +63,23 @@ def _bias(value: Any) -> dict[int, float]:
     return {int(key): -math.inf if amount == -100 else amount for key, amount in value.items()}
 
 
-class _StreamOptions(Fields):
-    include_usage: bool | None = None
+def token_limit(least: int) -> PlainValidator:
+    """For a limit of `least` tokens or more. As in llama.cpp, -1 stands for none."""
 
+    def check(value: Any) -> int | None:
+        if type(value) is not int or (value < least and value != -1):
+            raise ValueError(
+                f"Input should be a whole number of {least} or more, or -1 for no limit"
+            )
+        return None if value == -1 else value
 
-class _JsonSchema(Fields):
-    definition: dict[str, Any] = Field(alias="schema")
-
-
-class _ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _JsonSchema | None = None
-    # llama-server's clients put a schema here.
-    definition: dict[str, Any] | None = Field(None, alias="schema")
+    return PlainValidator(check)
 
 
 class SamplingBody(Body):
     """A request that generates. The defaults are OpenAI's, not the library's."""
 
-    n: int = Field(1, ge=1)
     stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
@@ -95,47 +87,22 @@ class SamplingBody(Body):
     seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64)
     stop: Annotated[list[str] | None, PlainValidator(_stops)] = None
     logit_bias: Annotated[dict[int, float] | None, PlainValidator(_bias)] = None
-    response_format: _ResponseFormat | None = None
 
     top_k: int = Field(0, ge=-1, lt=1 << 31)
     min_p: float | None = Field(None, ge=0, le=1)
     repeat_penalty: float | None = Field(None, ge=0.001, le=1000)
     ignore_eos: bool | None = None
     cache_salt: str | None = Field(None, max_length=1024)
-    grammar: str | None = None
-    regex: str | None = None
 
     aliases = {"repetition_penalty": "repeat_penalty", "max_new_tokens": "max_tokens"}  # noqa: RUF012
 
-    def check(self, limits: Limits) -> None:
-        check_count("n", self.n, limits.max_n, "choices")
-        constraints = {"response_format": self._schema(), "grammar": self.grammar or None}
-        constraints["regex"] = self.regex
-        given = {name: value for name, value in constraints.items() if value is not None}
-        if len(given) > 1:
-            raise Refusal(f"{' and '.join(given)} were given together. Give one.", [*given][1])
-        for name, value in given.items():
-            check_schema(name, value, limits)
-
     def keywords(self, choice: int) -> dict[str, Any]:
         """The keywords for one of a prompt's `n` choices. Each has a seed of its own."""
-        seed = self.seed
+        # To llama.cpp's clients, -1 means a random seed.
+        seed = None if self.seed == -1 else self.seed
         return {
             **{name: getattr(self, name) for name in _SAME_NAME},
-            "grammar": self.grammar or None,
             "top_k": max(self.top_k, 0),
             "penalty_window": "output",
-            "schema": self._schema(),
             "seed": (seed + choice) % (1 << 64) if seed is not None and choice else seed,
         }
-
-    def _schema(self) -> dict[str, Any] | None:
-        shape = self.response_format
-        if shape is None or shape.type == "text":
-            return None
-        if shape.json_schema:
-            return shape.json_schema.definition
-        if shape.definition is None and shape.type == "json_schema":
-            name = "response_format.json_schema"
-            raise Refusal(f"{name} is required.", name, code="missing_required_parameter")
-        return {"type": "object"} if shape.definition is None else shape.definition

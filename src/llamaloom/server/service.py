@@ -12,6 +12,7 @@ from llamaloom.server.errors import Refusal, queue_full
 from llamaloom.server.exchange import Exchange
 from llamaloom.server.limits import Limits
 from llamaloom.server.metrics import Metrics
+from llamaloom.server.store import Store
 
 _E = TypeVar("_E", ll.AsyncLLM, ll.AsyncEmbedder, ll.AsyncReranker)
 
@@ -94,6 +95,7 @@ class Service:
     embedder: Served[ll.AsyncEmbedder]
     reranker: Served[ll.AsyncReranker]
     tokenizing: Queue
+    store: Store
     limits: Limits
     metrics: Metrics
     created: int

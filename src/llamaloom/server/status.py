@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import datetime, timezone
 from typing import Any
 
 import llamaloom as ll
@@ -14,7 +15,7 @@ from llamaloom.server.service import Served, Service
 async def models(service: Service, exchange: Exchange) -> None:
     """List the models: the generator, the embedder, the reranker."""
     cards = [_card(service, served) for served in service.served]
-    await exchange.reply({"object": "list", "data": cards})
+    await exchange.reply({"object": "list", "data": cards, "has_more": False})
 
 
 async def model(service: Service, exchange: Exchange) -> None:
@@ -49,4 +50,10 @@ def _card(service: Service, served: Served[Any]) -> dict[str, Any]:
         "created": service.created,
         "owned_by": "llamaloom",
         "max_model_len": length,
+        # The same under Anthropic's names.
+        "type": "model",
+        "display_name": served.name,
+        "created_at": datetime.fromtimestamp(service.created, timezone.utc),
+        "lifecycle": "active",
+        "max_input_tokens": length,
     }

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 _Replica = TypeVar("_Replica", bound=Hashable)
@@ -15,12 +17,14 @@ BLOCK = 128
 _MOST_BLOCKS = 2048
 _KEPT_BLOCKS = 1 << 15
 # In the order that they reach a prompt.
-_PROMPT = ("tools", "messages", "prompt")
+_PROMPT = ("tools", "system", "instructions", "messages", "input", "prompt")
+_HOME = 8
+_STORED = re.compile(rf"(?:resp|msg|rs|fc)_([0-9a-f]{{{_HOME}}})[0-9a-f]{{32}}")
 
 
 def prefix_keys(path: str, body: bytes) -> list[bytes]:
     """A key for each whole block of a request's prompt, which covers the blocks before it too."""
-    if not path.endswith("/completions"):
+    if not path.endswith(("/completions", "/responses", "/messages")):
         return []
     try:
         request = json.loads(body)
@@ -38,6 +42,29 @@ def prefix_keys(path: str, body: bytes) -> list[bytes]:
         digest.update(text[end - BLOCK : end])
         keys.append(digest.digest())
     return keys
+
+
+def home_of(replica: str) -> str:
+    """What the ids of the responses that a replica stores start with."""
+    return hashlib.blake2b(replica.encode(), digest_size=_HOME // 2).hexdigest()
+
+
+def home_needed(path: str, body: bytes) -> str | None:
+    """The home of the stored response that a request needs, if it needs one."""
+    _, is_response, identifier = path.partition("/v1/responses")
+    if is_response and not identifier:
+        with suppress(ValueError, RecursionError):
+            match json.loads(body):
+                case {"previous_response_id": str(identifier)}:
+                    pass
+                case {"input": [*items]}:
+                    # An item that is sent whole has an id too, but any replica can read it.
+                    references = (
+                        i for i in items if isinstance(i, dict) and i.keys() <= {"type", "id"}
+                    )
+                    identifier = str(next(references, {}).get("id"))
+    found = _STORED.match(identifier.removeprefix("/"))
+    return found[1] if found else None
 
 
 class Affinity(Generic[_Replica]):

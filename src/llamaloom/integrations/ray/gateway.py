@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any
@@ -16,12 +15,14 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Message
 
-from llamaloom.integrations.ray.affinity import prefix_keys
+from llamaloom.integrations.ray.affinity import home_needed, prefix_keys
 from llamaloom.integrations.ray.metrics import merged_metrics
 from llamaloom.integrations.ray.replica import REPLICA_HEADER
 from llamaloom.server import Limits
 from llamaloom.server.errors import Refusal, queue_full
 from llamaloom.server.metrics import CONTENT_TYPE
+from llamaloom.server.routes import wire_for
+from llamaloom.server.wire import Wire
 
 _SCOPE = ("type", "http_version", "method", "path", "root_path", "query_string", "headers")
 # A request that kills replicas must not be allowed to kill them all.
@@ -38,23 +39,25 @@ class Gateway:
 
     async def __call__(self, request: Request) -> Response:
         scope = {name: request.scope[name] for name in _SCOPE}
+        path = scope["path"].removeprefix(scope["root_path"])
+        wire = wire_for(path, request.headers)
         try:
             body = await self._read(request)
-            if scope["path"].removeprefix(scope["root_path"]) == "/metrics":
+            if path == "/metrics":
                 return await self._metrics(scope)
-            prefix = prefix_keys(scope["path"], body)
+            routing = {"prefix": prefix_keys(path, body), "home": home_needed(path, body)}
             for _ in range(_ATTEMPTS):
                 try:
-                    return await self._relay(scope, body, prefix)
+                    return await self._relay(self._call(scope, body, routing), wire)
                 except RayActorError:
                     continue
             raise _replica_lost()
         except BackPressureError:
-            return _refused(queue_full())
+            return _refused(queue_full(), wire)
         except DeploymentUnavailableError:
-            return _refused(Refusal("No replica is running.", status=503, code="no_replica"))
+            return _refused(Refusal("No replica is running.", status=503, code="no_replica"), wire)
         except Refusal as refusal:
-            return _refused(refusal)
+            return _refused(refusal, wire)
 
     async def _read(self, request: Request) -> bytes:
         """The body, or enough of it for the replica to refuse it as too large."""
@@ -69,18 +72,17 @@ class Gateway:
                 raise Refusal(message, status=408, code="body_timeout") from None
         return bytes(body)
 
-    async def _relay(self, scope: Mapping[str, Any], body: bytes, prefix: list[bytes]) -> Response:
-        batches = self._call(scope, body, prefix)
+    async def _relay(self, batches: AsyncGenerator[list[Message], None], wire: Wire) -> Response:
         first = await anext(batches)
         headers = Headers(raw=first[0]["headers"])
         if headers.get("content-type", "").startswith("text/event-stream"):
-            return StreamingResponse(_events(first, batches), first[0]["status"], headers)
+            return StreamingResponse(_events(first, batches, wire), first[0]["status"], headers)
         return _whole(first + [message async for batch in batches for message in batch])
 
     async def _call(
-        self, scope: Mapping[str, Any], body: bytes, prefix: list[bytes]
+        self, scope: Mapping[str, Any], body: bytes, routing: Mapping[str, Any]
     ) -> AsyncGenerator[list[Message], None]:
-        call = self._streams.stream.remote(scope, body, prefix=prefix)
+        call = self._streams.stream.remote(scope, body, **routing)
         try:
             async for batch in call:
                 yield batch
@@ -102,7 +104,7 @@ class Gateway:
 
 
 async def _events(
-    first: list[Message], rest: AsyncGenerator[list[Message], None]
+    first: list[Message], rest: AsyncGenerator[list[Message], None], wire: Wire
 ) -> AsyncIterator[bytes]:
     async with aclosing(rest):
         try:
@@ -110,7 +112,7 @@ async def _events(
             async for batch in rest:
                 yield _body(batch)
         except RayActorError:
-            yield b"data: %b\n\ndata: [DONE]\n\n" % json.dumps(_replica_lost().body()).encode()
+            yield wire.error_frame(_replica_lost()) + wire.end
 
 
 def _whole(messages: list[Message]) -> Response:
@@ -126,5 +128,5 @@ def _replica_lost() -> Refusal:
     return Refusal(message, status=503, code="replica_lost")
 
 
-def _refused(refusal: Refusal) -> Response:
-    return JSONResponse(refusal.body(), refusal.status, refusal.headers)
+def _refused(refusal: Refusal, wire: Wire) -> Response:
+    return JSONResponse(wire.error_body(refusal), refusal.status, refusal.headers)

@@ -12,9 +12,11 @@ from ray import serve
 from starlette.types import Message
 
 import llamaloom as ll
+from llamaloom.integrations.ray.affinity import home_of
 from llamaloom.integrations.ray.resources import with_threads
 from llamaloom.integrations.ray.settings import Settings
 from llamaloom.server import create_app
+from llamaloom.server.store import HOME
 
 REPLICA_HEADER = b"x-llamaloom-replica"
 
@@ -61,11 +63,11 @@ class Replica:
         return [message async for ready in self.stream(scope, body) for message in ready]
 
     async def stream(
-        self, scope: Mapping[str, Any], body: bytes, prefix: object = None
+        self, scope: Mapping[str, Any], body: bytes, prefix: object = None, home: object = None
     ) -> AsyncIterator[list[Message]]:
         """The ASGI messages of an answer, as many at a time as are ready.
 
-        `prefix` is for the router. Cancelling the call cancels the generation.
+        `prefix` and `home` are for the router. Cancelling the call cancels the generation.
         """
         incoming: asyncio.Queue[Message] = asyncio.Queue()
         incoming.put_nowait({"type": "http.request", "body": body})
@@ -78,7 +80,8 @@ class Replica:
             ready.append(message)
             news.set()
 
-        work = asyncio.ensure_future(self._app(dict(scope), incoming.get, send))
+        own = {**scope, HOME: home_of(self._name)}
+        work = asyncio.ensure_future(self._app(own, incoming.get, send))
         work.add_done_callback(lambda _: news.set())
         try:
             while ready or not work.done():

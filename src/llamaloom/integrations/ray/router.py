@@ -8,7 +8,7 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from llamaloom.integrations.ray.affinity import Affinity
+from llamaloom.integrations.ray.affinity import Affinity, home_of
 
 # Ray moves down the ranks when a replica takes 0.1 s to report its queue, and then waits twice as
 # long. A replica that is merely busy should keep its requests.
@@ -16,7 +16,7 @@ _TRIES = 3
 
 
 class PrefixRouter(RequestRouter):  # type: ignore[misc]
-    """Routes on the `prefix` keyword of a call, which holds `prefix_keys`.
+    """Routes on the `prefix` keyword of a call, which holds `prefix_keys`, and on `home`.
 
     It counts load itself. Ray's count rises only once a request is sent, which would put the
     whole of a burst on one replica.
@@ -48,6 +48,11 @@ class PrefixRouter(RequestRouter):  # type: ignore[misc]
         counts = Counter([*self._ongoing.values(), *self._chosen.values()])
         replicas = {replica.replica_id: replica for replica in candidate_replicas}
         best, *rest = self._affinity.rank(keys, {name: counts[name] for name in replicas})
+        if home := pending_request.kwargs.get("home"):
+            # Only one replica has the stored response, so the request waits for that one.
+            for name in replicas:
+                if home_of(name.unique_id) == home:
+                    best, rest = name, []
         self._affinity.remember(best, keys)
         self._unsent[request], self._chosen[request] = pending_request, best
         return [[replicas[name]] for name in [best] * _TRIES + rest]

@@ -10,7 +10,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PlainValidator
 from pydantic_core import to_json
 
+import llamaloom as ll
 from llamaloom.server.bodies import Body, Inputs, check_count
+from llamaloom.server.errors import Refusal
 from llamaloom.server.exchange import Exchange
 from llamaloom.server.limits import Limits
 from llamaloom.server.service import Service
@@ -69,6 +71,7 @@ async def embeddings(service: Service, exchange: Exchange) -> None:
     embedder, name = service.embedder.engine, service.embedder.name
     body = await _EmbeddingBody.read(exchange, service.limits)
     with service.embedder.queue.place(exchange):
+        await _check_ids(embedder, body, exchange)
         tokens = await embedder.tokenize(body.input, role=body.input_type, truncate=body.truncate)
         vectors = await embedder.embed(tokens, dimensions=body.dimensions)
     packed = body.encoding_format == "base64"
@@ -84,6 +87,39 @@ async def embeddings(service: Service, exchange: Exchange) -> None:
         return b'%b,"data":[%b]}' % (head[:-1], b",".join(map(row, range(len(vectors)))))
 
     await exchange.reply(await asyncio.to_thread(write) if vectors.size > _FEW_NUMBERS else write())
+
+
+async def _check_ids(embedder: ll.AsyncEmbedder, body: _EmbeddingBody, exchange: Exchange) -> None:
+    """Refuse ids that cannot be told from another tokenizer's, whose vectors would mean nothing."""
+    if all(isinstance(item, str) for item in body.input):
+        return
+    model = embedder.model
+    (empty,) = await embedder.tokenize([""], role=body.input_type)
+    ends = [token for token in empty[-1:] if not model.token_bytes(token)]
+    # LangChain sends tiktoken's ids through OpenAI's client, by default under an OpenAI name.
+    suspect = body.model.startswith("text-embedding-") or (
+        bool(ends) and "x-stainless-lang" in exchange.headers
+    )
+
+    def are_own(ids: list[int]) -> bool:
+        if not 0 <= min(ids) <= max(ids) < model.info.vocabulary_size:
+            return False
+        if ids[-1:] == ends:
+            return True
+        # A text has one tokenization, which the ids of another tokenizer seldom are.
+        text = model.detokenize(ids, special=True)
+        forms = (text, text.removeprefix(" "))
+        return not suspect and any(model.tokenize(one, parse_special=True) == ids for one in forms)
+
+    listed = (item for item in body.input if isinstance(item, list))
+    if ids := await asyncio.to_thread(next, (one for one in listed if not are_own(one)), None):
+        raise Refusal(
+            f"input has token ids that do not look like this model's: {ids!r:.60}. Send text. "
+            "LangChain's OpenAIEmbeddings does so with check_embedding_ctx_length=False. "
+            "Ids that end as those of Embedder.tokenize do are always taken.",
+            "input",
+            code="invalid_value",
+        )
 
 
 async def rerank(service: Service, exchange: Exchange) -> None:

@@ -7,17 +7,17 @@ import secrets
 import time
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import replace
 from typing import Any, ClassVar, TypeAlias
 
 from pydantic_core import to_json
 
 import llamaloom as ll
 from llamaloom.server.exchange import Exchange
-from llamaloom.server.sampling import SamplingBody
+from llamaloom.server.openai.body import ChoicesBody
+from llamaloom.server.reply import even_if_cut_off
 from llamaloom.server.service import Place, Service
+from llamaloom.server.wire import Json, frame
 
-Json: TypeAlias = dict[str, Any]
 Events: TypeAlias = "ll.AsyncStream[ll.Event, ll.Result]"
 # More log-probabilities than this are written out on a thread, so that streams go on meanwhile.
 _FEW_LOGPROBS = 128
@@ -66,7 +66,7 @@ class Choice:
 
 
 async def answer(
-    service: Service, place: Place, body: SamplingBody, choices: Sequence[Choice]
+    service: Service, place: Place, body: ChoicesBody, choices: Sequence[Choice]
 ) -> None:
     """Run `choices`, of which each prompt has `body.n` in a row."""
     first, exchange = choices[0], place.exchange
@@ -78,7 +78,7 @@ async def answer(
     }
     chunks = _Chunks(exchange, head, bool(body.stream_options.include_usage))
     if len(choices) == 1 and not body.stream:
-        results = [first.given_result or await _result(first.call())]
+        results = [first.given_result or await even_if_cut_off(first.call())]
     else:
         results = await _run_all(choices, place, chunks if body.stream else None)
     for choice, result in zip(choices, results, strict=True):
@@ -110,11 +110,12 @@ class _Chunks:
 
     async def send(self, index: int, choice: Json | None) -> None:
         if choice is not None:
-            await self.exchange.event(b"%b%d,%b]}" % (self._before, index, to_json(choice)[1:]))
+            data = b"%b%d,%b]}" % (self._before, index, to_json(choice)[1:])
+            await self.exchange.event(frame(data))
 
     async def finish(self, usage: Json) -> None:
         if self._with_usage:
-            await self.exchange.event(to_json({**self._head, "choices": [], "usage": usage}))
+            await self.exchange.event(frame(to_json({**self._head, "choices": [], "usage": usage})))
 
 
 async def _run_all(
@@ -133,7 +134,7 @@ async def _run_all(
             choice, stream = choices[index], streams[index]
             if chunks:
                 await chunks.send(index, choice.opening())
-            result = choice.given_result or await _result(relay(index, stream))
+            result = choice.given_result or await even_if_cut_off(relay(index, stream))
             place.jobs -= 1
             if chunks:
                 await chunks.send(index, choice.closing(result))
@@ -161,16 +162,6 @@ async def _together(
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         raise
-
-
-async def _result(generation: Coroutine[Any, Any, ll.Result]) -> ll.Result:
-    """Output that was cut off is an error in the library, and an answer over HTTP."""
-    try:
-        return await generation
-    except (ll.IncompleteError, ll.ContextOverflowError) as error:
-        if not isinstance(error.result, ll.Result):
-            raise
-        return replace(error.result, finish_reason="length")
 
 
 def _usage(usages: Sequence[ll.Usage], n: int) -> Json:

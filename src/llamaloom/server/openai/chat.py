@@ -4,39 +4,36 @@ from __future__ import annotations
 
 import json
 from collections.abc import Coroutine, Iterable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
-from pydantic_core import to_json
 
 import llamaloom as ll
-from llamaloom.server.bodies import check_count, check_length, check_schema
+from llamaloom.server.bodies import check_count
+from llamaloom.server.chatting import ChatBody, check_prompt
 from llamaloom.server.errors import Refusal, unsupported
 from llamaloom.server.exchange import Exchange
-from llamaloom.server.generation import Choice, Events, Json, answer
 from llamaloom.server.limits import MAX_LOGPROBS, Limits
-from llamaloom.server.logprobs import chat_logprobs
-from llamaloom.server.sampling import REFUSED, SamplingBody
+from llamaloom.server.openai.body import ChoicesBody
+from llamaloom.server.openai.choices import Choice, Events, answer
+from llamaloom.server.openai.logprobs import chat_logprobs
+from llamaloom.server.openai.tools import allowed
+from llamaloom.server.sampling import REFUSED, token_limit
 from llamaloom.server.service import Service
+from llamaloom.server.wire import Json
 
 _Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-class _ChatBody(SamplingBody):
+class _ChatBody(ChoicesBody, ChatBody):
     messages: list[Any] = Field(min_length=1)
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: Annotated[int | None, token_limit(1)] = None
+    max_completion_tokens: Annotated[int | None, token_limit(1)] = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: list[Any] | None = None
-    tool_choice: Any = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: _Effort | None = None
 
-    reasoning_budget: int | None = Field(None, ge=0)
-    thinking_token_budget: int | None = None
-    enable_thinking: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
 
@@ -51,39 +48,21 @@ class _ChatBody(SamplingBody):
                 raise Refusal(f"{name} must be an object with a role and content.", name)
             if message.get("content") is None and message.get("role") in ("user", "system"):
                 raise Refusal(f"{name}.content is required.", f"{name}.content")
-        check_count("tools", len(self.tools or ()), limits.max_inputs)
-        for index, tool in enumerate(self.tools or ()):
-            check_schema(f"tools[{index}]", tool, limits)
         if self.top_logprobs and not self.logprobs:
             raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
         if self.add_generation_prompt is False and not self.continue_final_message:
             raise unsupported("add_generation_prompt", "Use continue_final_message.")
 
-    def chat_keywords(self, model: ll.Model) -> Json:
+    def chat_keywords(self) -> Json:
         """What only a chat takes."""
-        tools, tool_choice = _allowed(self.tools or None, self.tool_choice)
-        variables: Json = {}
-        budget = self.reasoning_budget
-        if budget is None and (self.thinking_token_budget or 0) >= 0:
-            budget = self.thinking_token_budget
-        effort = self.reasoning_effort
-        if effort == "none":
-            variables, budget = {"enable_thinking": False}, 0
-        elif effort and "reasoning_effort" in (model.info.chat_template or ""):
-            variables = {"reasoning_effort": effort}
-        elif effort not in (None, "medium"):
-            remedy = 'This model has no such levels: use "none", "medium" or reasoning_budget.'
-            raise unsupported("reasoning_effort", remedy)
-        if self.enable_thinking is not None:
-            variables.setdefault("enable_thinking", self.enable_thinking)
+        tools, tool_choice = allowed(self.tools or None, self.tool_choice)
         return {
+            **self.reasoning_keywords(self.reasoning_effort),
             "max_tokens": self.max_completion_tokens or self.max_tokens,
             "logprobs": self.top_logprobs if self.logprobs else None,
             "tools": tools,
             "tool_choice": tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls,
-            "reasoning_budget": budget,
-            "template_options": {**variables, **(self.chat_template_kwargs or {})} or None,
             "continue_final": self.continue_final_message,
         }
 
@@ -92,8 +71,8 @@ async def chat_completions(service: Service, exchange: Exchange) -> None:
     """Answer a conversation."""
     llm = service.llm.engine
     body = await _ChatBody.read(exchange, service.limits)
-    check_length("messages", len(to_json(body.messages)), llm.context_size)
-    shared = body.chat_keywords(llm.model)
+    shared = body.chat_keywords()
+    check_prompt("messages", body.messages, shared, llm.context_size)
     choices = [_Reply(llm, body.messages, {**body.keywords(i), **shared}) for i in range(body.n)]
     with service.llm.queue.place(exchange, len(choices), seats=llm.sequences) as place:
         await answer(service, place, body, choices)
@@ -162,25 +141,3 @@ def _chunk(delta: Json, logprobs: Json | None = None) -> Json:
 def _call(identifier: str, name: str, arguments: str) -> Json:
     function = {"name": name, "arguments": arguments}
     return {"id": identifier, "type": "function", "function": function}
-
-
-def _allowed(tools: list[Any] | None, choice: Any) -> tuple[list[Any] | None, Any]:
-    """Turn an `allowed_tools` choice into a shorter list of tools."""
-    if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
-        return tools, choice
-    match choice.get("allowed_tools"):
-        case {"mode": "auto" | "required" as mode, "tools": [*listed]}:
-            names = set(map(_name, listed))
-            if None not in names and names <= set(map(_name, tools or ())):
-                return [tool for tool in tools or () if _name(tool) in names] or None, mode
-    raise Refusal(
-        'allowed_tools needs a mode, "auto" or "required", and functions that are among tools.',
-        "tool_choice",
-    )
-
-
-def _name(tool: Any) -> str | None:
-    match tool:
-        case {"function": {"name": str(name)}}:
-            return name
-    return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -13,24 +13,26 @@ import llamaloom as ll
 from llamaloom.server.bodies import Inputs, check_count, check_length
 from llamaloom.server.errors import Refusal, unsupported
 from llamaloom.server.exchange import Exchange
-from llamaloom.server.generation import Choice, Events, Json, answer
 from llamaloom.server.limits import MAX_LOGPROBS, Limits
-from llamaloom.server.logprobs import TextLogprobs
-from llamaloom.server.sampling import REFUSED, SamplingBody
+from llamaloom.server.openai.body import ChoicesBody
+from llamaloom.server.openai.choices import Choice, Events, answer
+from llamaloom.server.openai.logprobs import TextLogprobs
+from llamaloom.server.sampling import REFUSED, token_limit
 from llamaloom.server.service import Service
+from llamaloom.server.wire import Json
 
 
-class _CompletionBody(SamplingBody):
+class _CompletionBody(ChoicesBody):
     prompt: Inputs
     suffix: str = ""
-    max_tokens: int = Field(16, ge=0)
+    max_tokens: Annotated[int | None, token_limit(0)] = 16
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     best_of: int | None = None
 
     parse_special: bool = True
 
-    aliases = {**SamplingBody.aliases, "max_completion_tokens": "max_tokens"}  # noqa: RUF012
+    aliases = {**ChoicesBody.aliases, "max_completion_tokens": "max_tokens"}  # noqa: RUF012
     refused = {**REFUSED, "tools": ([],), "top_logprobs": (0,)}  # noqa: RUF012
 
     def check(self, limits: Limits) -> None:
@@ -93,10 +95,10 @@ def _echo(llm: ll.AsyncLLM, body: _CompletionBody, prompt: str | list[int]) -> _
     if not tokens:
         raise Refusal("The prompt is empty. Give at least one token.", "prompt")
     # Found here, a prompt that is too long costs the others in its list no scoring.
-    if len(tokens) + bool(body.max_tokens) > llm.context_size:
+    if len(tokens) + (body.max_tokens != 0) > llm.context_size:
         raise ll.ContextOverflowError(
             f"The prompt has {len(tokens):,} tokens but the context holds {llm.context_size:,}"
-            f"{', with the output' if body.max_tokens else ''}."
+            f"{', with the output' if body.max_tokens != 0 else ''}."
         )
     text = prompt if isinstance(prompt, str) else model.detokenize(prompt, special=True)
     return _Echo(text, tokens)
@@ -128,7 +130,7 @@ class _Text(Choice):
         if not body.suffix:
             self._keywords["parse_special"] = body.parse_special
         self._logprobs = None if body.logprobs is None else TextLogprobs(llm.model)
-        if echo and not body.max_tokens:
+        if echo and body.max_tokens == 0:
             self.given_result = ll.Result(finish_reason="length", usage=ll.Usage(len(echo.tokens)))
 
     def call(self) -> Coroutine[Any, Any, ll.Result]:

@@ -1,0 +1,70 @@
+"""From Anthropic's messages and their content blocks to the library's messages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from llamaloom.server.chatting import leave_out, part_text, text_of
+from llamaloom.server.errors import Refusal
+from llamaloom.server.wire import Json
+
+# Claude Code opens its system prompt with a line of accounting that changes with each request,
+# which would keep every prefix out of the cache.
+_ACCOUNTING = "x-anthropic-billing-header:"
+
+
+def as_messages(system: Any, given: Sequence[Any]) -> list[Json]:
+    """The system prompt and the messages. Each tool result becomes a message of its own."""
+    messages: list[Json] = []
+    if isinstance(system, list):
+        system = [block for block in system if not _is_accounting(block)]
+    if system:
+        messages.append({"role": "system", "content": text_of(system, "system")})
+    for index, message in enumerate(given):
+        path = f"messages[{index}]"
+        match message:
+            case {"role": "user" | "assistant" | "system" as role, "content": str(text)}:
+                messages.append({"role": role, "content": text})
+            case {"role": "user" | "assistant" | "system" as role, "content": [*blocks]}:
+                messages += _from_blocks(role, blocks, f"{path}.content")
+            case _:
+                raise Refusal(f"{path} needs content, and the role user or assistant.", path)
+    return messages
+
+
+def _is_accounting(block: Any) -> bool:
+    text = block.get("text") if isinstance(block, dict) else None
+    return isinstance(text, str) and text.startswith(_ACCOUNTING) and "\n" not in text.strip()
+
+
+def _from_blocks(role: str, blocks: Sequence[Any], path: str) -> list[Json]:
+    texts, thoughts, calls, results = [], [], [], []
+    for index, block in enumerate(blocks):
+        place = f"{path}[{index}]"
+        match block:
+            case {"type": "tool_use", "id": str(), "name": str(), "input": _} if (
+                role == "assistant"
+            ):
+                function = {"name": block["name"], "arguments": block["input"]}
+                calls.append({"id": block["id"], "function": function})
+            case {"type": "tool_result", "tool_use_id": str(identifier)}:
+                text = text_of(block.get("content") or "", f"{place}.content", is_result=True)
+                text = f"Error: {text}" if block.get("is_error") else text
+                results.append({"role": "tool", "tool_call_id": identifier, "content": text})
+            case {"type": "thinking", "thinking": str(thought)}:
+                thoughts.append(thought)
+            case {"type": "redacted_thinking"}:
+                pass
+            case {"type": str(kind)} if kind.endswith(("_tool_use", "_tool_result")):
+                leave_out([kind])
+            case {"type": "tool_use" | "tool_result" | "thinking" as kind}:
+                raise Refusal(f"{place} is not a whole {kind} block for the role {role}.", place)
+            case _:
+                texts.append(part_text(block, place))
+    message: Json = {"role": role, "content": "\n".join(texts)}
+    if thoughts:
+        message["reasoning_content"] = "\n".join(thoughts)
+    if calls:
+        message["tool_calls"] = calls
+    return [*results, message] if texts or calls or not results else results

@@ -1,0 +1,33 @@
+"""`/v1/messages` and `/v1/messages/count_tokens`."""
+
+from __future__ import annotations
+
+import asyncio
+
+from llamaloom.server.anthropic.body import MessagesBody
+from llamaloom.server.anthropic.writer import MessageWriter
+from llamaloom.server.chatting import check_prompt
+from llamaloom.server.exchange import Exchange
+from llamaloom.server.reply import reply
+from llamaloom.server.service import Service
+
+
+async def create(service: Service, exchange: Exchange) -> None:
+    """Answer a conversation."""
+    llm = service.llm.engine
+    body = await MessagesBody.read(exchange, service.limits)
+    messages, keywords = body.chat()
+    check_prompt("messages", messages, keywords, llm.context_size)
+    writer = MessageWriter(llm.model, service.llm.name, body.max_tokens)
+    await reply(service, exchange, messages, keywords, writer, stream=body.stream)
+
+
+async def count_tokens(service: Service, exchange: Exchange) -> None:
+    """Count the tokens of the prompt that `create` would make. Nothing is computed."""
+    llm = service.llm.engine
+    messages, keywords = (await MessagesBody.read(exchange, service.limits)).chat()
+    check_prompt("messages", messages, keywords, llm.context_size)
+    shown = {name: keywords[name] for name in ("tools", "template_options", "continue_final")}
+    with service.tokenizing.place(exchange):
+        tokens = await asyncio.to_thread(llm._llm._requests.chat_format.tokenize, messages, **shown)
+    await exchange.reply({"input_tokens": len(tokens)})

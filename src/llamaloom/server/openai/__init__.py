@@ -1,0 +1,1 @@
+"""OpenAI's wire format: chat and text completions, responses and embeddings."""

@@ -1,0 +1,64 @@
+"""The fields that chat and text completions share."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from llamaloom.server.bodies import Fields, check_count, check_schema
+from llamaloom.server.errors import Refusal
+from llamaloom.server.limits import Limits
+from llamaloom.server.sampling import SamplingBody
+
+
+class _StreamOptions(Fields):
+    include_usage: bool | None = None
+
+
+class _JsonSchema(Fields):
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class _ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema | None = None
+    # llama-server's clients put a schema here.
+    definition: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class ChoicesBody(SamplingBody):
+    """A request for `n` choices, which a schema, a grammar or a regex may hold."""
+
+    n: int = Field(1, ge=1)
+    stream_options: _StreamOptions = _StreamOptions()
+    response_format: _ResponseFormat | None = None
+
+    grammar: str | None = None
+    regex: str | None = None
+
+    def check(self, limits: Limits) -> None:
+        super().check(limits)
+        check_count("n", self.n, limits.max_n, "choices")
+        constraints = {"response_format": self._schema(), "grammar": self.grammar or None}
+        constraints["regex"] = self.regex
+        given = {name: value for name, value in constraints.items() if value is not None}
+        if len(given) > 1:
+            raise Refusal(f"{' and '.join(given)} were given together. Give one.", [*given][1])
+        for name, value in given.items():
+            check_schema(name, value, limits)
+
+    def keywords(self, choice: int) -> dict[str, Any]:
+        held = {"schema": self._schema(), "grammar": self.grammar or None, "regex": self.regex}
+        return {**super().keywords(choice), **held}
+
+    def _schema(self) -> dict[str, Any] | None:
+        shape = self.response_format
+        if shape is None or shape.type == "text":
+            return None
+        if shape.json_schema:
+            return shape.json_schema.definition
+        if shape.definition is None and shape.type == "json_schema":
+            name = "response_format.json_schema"
+            raise Refusal(f"{name} is required.", name, code="missing_required_parameter")
+        return {"type": "object"} if shape.definition is None else shape.definition

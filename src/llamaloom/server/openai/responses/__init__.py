@@ -1,0 +1,1 @@
+"""The Responses API: items in, items out, and a store of what was answered."""

@@ -1,0 +1,116 @@
+"""`/v1/responses`: create, retrieve and delete."""
+
+from __future__ import annotations
+
+import secrets
+from functools import lru_cache
+from typing import Any
+
+from pydantic_core import from_json, to_json
+from starlette.datastructures import QueryParams
+
+from llamaloom.server.bodies import check_count
+from llamaloom.server.chatting import check_prompt
+from llamaloom.server.errors import Refusal, unsupported
+from llamaloom.server.exchange import Exchange
+from llamaloom.server.openai.responses.body import ResponseBody
+from llamaloom.server.openai.responses.items import add_items
+from llamaloom.server.openai.responses.writer import ResponseWriter, response_of
+from llamaloom.server.reply import reply
+from llamaloom.server.service import Service
+from llamaloom.server.store import HOME
+from llamaloom.server.wire import Json
+
+# Not in the query, because a salt is a secret and addresses are logged.
+_SALT_HEADER = "x-cache-salt"
+
+
+async def create(service: Service, exchange: Exchange) -> None:
+    """Answer the input, after the history of `previous_response_id`."""
+    llm = service.llm.engine
+    body = await ResponseBody.read(exchange, service.limits)
+    salt = body.cache_salt = body.cache_salt or _salt(exchange) or None
+    history = _history(service, body, salt or "")
+    check_count("input", len(history), service.limits.max_inputs, "messages")
+    # Instructions are not carried over from one response to the next.
+    system = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    messages, keywords = [*system, *history], body.chat_keywords()
+    check_prompt("input", messages, keywords, llm.context_size)
+
+    def keep(response: Json) -> None:
+        if body.store:
+            # Each entry has its whole history, so dropping an earlier one breaks no later one.
+            add_items(history, response["output"])
+            entry = to_json({"response": response, "history": history})
+            response["store"] = service.store.put(salt or "", response["id"], entry)
+
+    identifier = f"resp_{exchange.scope.get(HOME, '')}{secrets.token_hex(16)}"
+    head = {"id": identifier, "model": service.llm.name, **body.echoed()}
+    calls = {name: call for name, (_, call) in body.functions().items()}
+    writer = ResponseWriter(llm.model, head, calls, keep)
+    await reply(service, exchange, messages, keywords, writer, stream=body.stream)
+
+
+async def retrieve(service: Service, exchange: Exchange) -> None:
+    """Give a stored response again."""
+    if QueryParams(exchange.scope["query_string"]).get("stream") == "true":
+        raise unsupported("stream", "A stored response is only given whole.")
+    identifier = exchange.scope["path_params"]["id"]
+    if (entry := service.store.get(_salt(exchange), identifier)) is None:
+        raise _not_found(identifier)
+    await exchange.reply(from_json(entry)["response"])
+
+
+async def delete(service: Service, exchange: Exchange) -> None:
+    """Forget a stored response."""
+    identifier = exchange.scope["path_params"]["id"]
+    if not service.store.remove(_salt(exchange), identifier):
+        raise _not_found(identifier)
+    await exchange.reply({"id": identifier, "object": "response", "deleted": True})
+
+
+def _history(service: Service, body: ResponseBody, salt: str) -> list[Json]:
+    """The messages of the previous response and of the input, whose references are looked up."""
+    unread = service.limits.max_stored_bytes
+
+    @lru_cache(maxsize=1)
+    def load(identifier: str) -> Any:
+        nonlocal unread
+        entry = service.store.get(salt, identifier)
+        # References that go back and forth could have the store read many times over.
+        if (unread := unread - len(entry or b"")) < -service.limits.max_stored_bytes:
+            raise Refusal("input refers to too much that is stored. Send the items.", "input")
+        return entry and from_json(entry)
+
+    def resolved(item: Any) -> Any:
+        match item:
+            case {"id": str(wanted)} if item.get("type") == "item_reference" or len(item) == 1:
+                entry = load(response_of(wanted))
+                output = entry["response"]["output"] if entry else ()
+                if found := next((one for one in output if one["id"] == wanted), None):
+                    return found
+                raise _not_found(wanted, "input", status=400)
+        return item
+
+    history: list[Json] = []
+    if (previous := body.previous_response_id) is not None:
+        if not (entry := load(previous)):
+            raise _not_found(previous, "previous_response_id", status=400)
+        history = entry["history"]
+    add_items(history, list(map(resolved, body.input)))
+    return history
+
+
+def _salt(exchange: Exchange) -> str:
+    return exchange.headers.get(_SALT_HEADER, "").encode("latin-1").decode(errors="replace")
+
+
+def _not_found(identifier: str, param: str | None = None, *, status: int = 404) -> Refusal:
+    return Refusal(
+        f"{identifier!r:.100} is not stored. It may have been deleted, dropped for room or lost in "
+        "a restart. One that was made with a cache_salt is found only with the same one, "
+        f"in the body or in the header {_SALT_HEADER}.",
+        param,
+        status=status,
+        code="previous_response_not_found" if param == "previous_response_id" else "not_found",
+    )
