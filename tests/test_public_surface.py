@@ -75,7 +75,7 @@ CONSTRUCTED = {
 def extra_lines():
     """Read from the source, so that the record is the same with and without the extras."""
     root = Path(ll.__file__).parent
-    for package in ("server", "integrations/ray", "integrations/lm_eval"):
+    for package in ("server", "integrations/ray", "integrations/lm_eval", "integrations/openai"):
         init = ast.parse((root / package / "__init__.py").read_text("utf-8"))
         exported = ast.literal_eval(next(n.value for n in init.body if isinstance(n, ast.Assign)))
         for path in (root / package).glob("*.py"):

@@ -22,6 +22,13 @@ class TextEvent:
     text: str
     logprobs: tuple[TokenLogprob, ...] = ()
 
+    @property
+    def partial(self) -> Any:
+        """Under a schema, the answer up to here as plain data. It is parsed when asked for."""
+        # It is no field, so that events with the same text stay equal.
+        read = vars(self).get("_read")
+        return read() if read else None
+
 
 @dataclass(frozen=True)
 class ReasoningEvent:

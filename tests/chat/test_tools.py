@@ -9,6 +9,7 @@ import pytest
 
 from llamaloom.chat.tools import as_tools
 from llamaloom.errors import InputError
+from llamaloom.grammar import Grammar
 from tests.chat.replies import accepts, parse
 
 QWEN = "Qwen-Qwen2.5-7B-Instruct"
@@ -173,3 +174,14 @@ def test_the_generic_form_makes_one_call_unless_more_are_asked_for(chat_for, par
     chat, vocabulary = chat_for(None)
     constraint = chat.prepare("Hi", tools=TWO, parallel_tool_calls=parallel).constraint
     assert accepts(constraint, vocabulary, REPLIES["both"]) == bool(parallel)
+
+
+def test_with_a_schema_the_reply_is_a_call_or_the_typed_answer(chat_for):
+    chat, vocabulary = chat_for(QWEN)
+    answer = Grammar.json_schema({"properties": {"n": {"type": "integer"}}, "required": ["n"]})
+    texts = [CALL % "a", '{"n":1}', "Hi"]
+    prepared = (chat.prepare("Hi", tools=TWO, answer=answer) for _ in texts)
+    fits = [
+        accepts(one.constraint, vocabulary, text) for one, text in zip(prepared, texts, strict=True)
+    ]
+    assert fits == [True, True, False]

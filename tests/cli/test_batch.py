@@ -74,6 +74,13 @@ def test_a_schema_gives_values_and_a_cut_off_value_is_an_error(batch, tmp_path):
     assert records(invoke(*asked, stdin="a"))[0].keys() == {"index", "input", "error"}
 
 
+def test_showing_the_schema_is_part_of_the_job(batch, out, tmp_path):
+    (tmp_path / "schema.json").write_text('{"const": 1}')
+    invoke(*batch, "--schema", "schema.json", "--show-schema", "-o", out, stdin="a")
+    assert json.loads(out.read_text())["value"] == 1
+    assert json.loads(out.with_name(f"{out.name}.job").read_text())["settings"]["show_schema"]
+
+
 def test_a_torn_output_resumes_to_what_an_unbroken_job_samples(batch, out):
     job = (*batch, "rows.txt", "-o", out, *SAMPLED)
     invoke(*job)

@@ -3,6 +3,9 @@ import sys
 
 import pytest
 
+from llamaloom.cli.main import cli
+from llamaloom.cli.options import engine_keywords
+from llamaloom.cli.rowjobs import encoder_keywords
 from tests.conftest import SMOL
 
 
@@ -37,3 +40,11 @@ def test_an_error_is_one_line(args, stdin, cause):
     code, out, err = run(*args, stdin=stdin)
     assert (code, out, err.count("\n")) == (1, "", 1)
     assert cause in err
+
+
+@pytest.mark.parametrize("name", ["run", "chat", "batch", "serve", "embed", "rerank"])
+def test_every_command_that_loads_a_model_can_turn_the_kernels_off(name):
+    command = cli.get_command(None, name)
+    collect = encoder_keywords if name in ("embed", "rerank") else engine_keywords
+    for flags, keywords in (([], {}), (["--no-kernels"], {"kernels": False})):
+        assert collect(command.make_context(name, flags, resilient_parsing=True).params) == keywords

@@ -401,12 +401,7 @@ def containing(schemas):
 SCHEMAS = st.recursive(with_some_of(SIMPLE), containing, max_leaves=5)
 
 
-@settings(
-    max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
-)
-@given(SCHEMAS, st.sampled_from([INTEGER, record("a", a=ref("shared")), PETS["cat"]]))
-def test_any_schema_is_refused_or_yields_only_valid_values(schema, shared):
-    schema = schema | {"$defs": {"shared": shared}}
+def refused_or_valid(schema):
     try:
         grammar = Grammar.json_schema(schema)
     except GrammarError as error:
@@ -414,6 +409,15 @@ def test_any_schema_is_refused_or_yields_only_valid_values(schema, shared):
         return
     for text in walks(grammar, 5, limit=150):
         jsonschema.Draft202012Validator(schema).validate(grammar.value(text))
+
+
+@settings(
+    max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+@given(SCHEMAS, st.sampled_from([INTEGER, record("a", a=ref("shared")), PETS["cat"]]))
+def test_any_schema_is_refused_or_yields_only_valid_values(schema, shared):
+    schema = schema | {"$defs": {"shared": shared}}
+    refused_or_valid(schema)
 
 
 BRANCHES = st.builds(
@@ -429,10 +433,4 @@ BRANCHES = st.builds(
 @given(st.lists(BRANCHES | SCHEMAS, min_size=2, max_size=3), BRANCHES | st.just({}))
 def test_a_value_written_for_one_branch_fits_no_other(branches, beside):
     schema = beside | {"oneOf": branches, "$defs": {"shared": PETS["cat"]}}
-    try:
-        grammar = Grammar.json_schema(schema)
-    except GrammarError as error:
-        assert " at #" in str(error)
-        return
-    for text in walks(grammar, 5, limit=150):
-        jsonschema.Draft202012Validator(schema).validate(grammar.value(text))
+    refused_or_valid(schema)

@@ -10,6 +10,7 @@ import pytest
     ("module", "extra", "code"),
     [
         ("ray", "ray", "import llamaloom.integrations.ray"),
+        ("openai", "openai", "import llamaloom.integrations.openai"),
         ("lm_eval", "eval", "import llamaloom.integrations.lm_eval"),
     ],
 )

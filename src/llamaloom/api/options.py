@@ -94,6 +94,7 @@ class ChatOptions(RequestOptions, total=False):
     reasoning_budget: int | None
     template_options: Mapping[str, Any] | None
     continue_final: bool | None
+    show_schema: bool | None
 
 
 class MapOptions(ChatOptions, CompleteOptions, total=False):

@@ -40,6 +40,7 @@ class ChatConfig:
     reasoning_budget: int | None = None
     template_options: Mapping[str, Any] | None = None
     continue_final: bool = False
+    show_schema: bool = option(False, checks.flag)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from llamaloom.api.drivers.flow import STARTED, Blocking, Emit, StreamFlow
@@ -16,6 +17,8 @@ from llamaloom.engine.jobs.job import overflow_error
 from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.errors import InputError, ModelError
 from llamaloom.events import Event, TextEvent, TokenLogprob
+from llamaloom.grammar.partial import partial_value
+from llamaloom.grammar.request import schema_of
 from llamaloom.runtime.runtime import Runtime
 
 
@@ -56,7 +59,22 @@ class Requests:
     def prepare_chat(self, messages: Any, config: RequestConfig) -> PreparedRequest:
         """For a reply to one user's message or to a list of messages."""
         chat = self.chat_format.prepare(messages, answer=config.grammar, **vars(config.chat))
-        return self._prepared(chat.tokens, config, chat.constraint, chat.parser, chat.special)
+        generation = replace(config.generation, special=chat.special, preamble=chat.preamble)
+        config = replace(config, generation=generation)
+        return self._prepared(chat.tokens, config, chat.constraint, chat.parser)
+
+    def chat_tokens(self, messages: Any, config: RequestConfig) -> list[int]:
+        """The prompt that `prepare_chat` would make, whether or not it fits."""
+        chat = config.chat
+        return self.chat_format.tokenize(
+            messages,
+            system=chat.system,
+            tools=chat.tools,
+            answer=config.grammar,
+            show_schema=chat.show_schema,
+            template_options=chat.template_options,
+            continue_final=chat.continue_final,
+        )
 
     def prepare_completion(self, prompt: Any, config: RequestConfig) -> PreparedRequest:
         """For a continuation of text or token ids."""
@@ -92,7 +110,7 @@ class Requests:
             self.runtime.engine.submit(job)
             if streaming:
                 yield STARTED
-                yield from self._relay(job, prepared.parser)
+                yield from self._relay(job, prepared)
             else:
                 yield job.mailbox.outcome
         finally:
@@ -128,19 +146,18 @@ class Requests:
         config: RequestConfig,
         constraint: Constraint | None,
         parser: ReplyParser | None = None,
-        special: bool = False,
     ) -> PreparedRequest:
         if not tokens:
             raise InputError("The prompt is empty.", remedy="Give at least one token.")
         if config.job.overflow is None and len(tokens) >= self.runtime.context_size:
             raise overflow_error(len(tokens), self.runtime.context_size, generating=True)
         ask = None if constraint is None else lambda: constraint
-        generation = replace(config.generation, constraint=ask, special=special)
+        generation = replace(config.generation, constraint=ask)
         return PreparedRequest(tokens, replace(config, generation=generation), parser)
 
-    def _relay(self, job: Completion, parser: ReplyParser | None) -> StreamFlow[Event, None]:
-        mailbox = job.mailbox
-        held: list[TokenLogprob] = []
+    def _relay(self, job: Completion, prepared: PreparedRequest) -> StreamFlow[Event, None]:
+        mailbox, parser = job.mailbox, prepared.parser
+        texts = _Texts(is_json=schema_of(prepared.config.grammar) is not None)
         while mailbox.active:
             if not mailbox.items:
                 yield mailbox.news()
@@ -148,19 +165,33 @@ class Requests:
             event: Event = mailbox.items.popleft()
             if len(mailbox.items) == WINDOW // 2:
                 self.runtime.engine.wake()
-            if parser and isinstance(event, TextEvent):
-                held += event.logprobs
-                yield from _with_logprobs(parser.feed(event.text), held)
+            if isinstance(event, TextEvent):
+                texts.logprobs += event.logprobs
+                yield from texts.emit(parser.feed(event.text) if parser else [event])
             else:
                 yield Emit(event)
         if parser and not mailbox.outcome.exception():
-            yield from _with_logprobs(parser.finish(), held)
-            yield from _with_logprobs([TextEvent("")] if held else [], held)
+            yield from texts.emit(parser.finish())
+            yield from texts.emit([TextEvent("")] if texts.logprobs else [])
 
 
-def _with_logprobs(events: Iterable[Event], held: list[TokenLogprob]) -> StreamFlow[Event, None]:
-    for event in events:
-        if held and isinstance(event, TextEvent):
-            event = TextEvent(event.text, tuple(held))
-            held.clear()
-        yield Emit(event)
+class _Texts:
+    """Gives each text event the log-probabilities since the last, and the JSON written so far."""
+
+    def __init__(self, *, is_json: bool) -> None:
+        self.logprobs: list[TokenLogprob] = []
+        self._pieces: list[str] | None = [] if is_json else None
+
+    def emit(self, events: Iterable[Event]) -> StreamFlow[Event, None]:
+        for event in events:
+            if isinstance(event, TextEvent):
+                if self.logprobs:
+                    event, self.logprobs = TextEvent(event.text, tuple(self.logprobs)), []
+                if self._pieces is not None:
+                    self._pieces.append(event.text)
+                    vars(event)["_read"] = partial(_value, self._pieces, len(self._pieces))
+            yield Emit(event)
+
+
+def _value(pieces: list[str], count: int) -> Any:
+    return partial_value("".join(pieces[:count]))

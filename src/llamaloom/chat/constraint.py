@@ -12,7 +12,7 @@ import numpy as np
 from llamaloom.chat.call_grammar import call_grammar
 from llamaloom.chat.pieces import Pieces
 from llamaloom.chat.reply import ReplyShape
-from llamaloom.chat.stages import Enforced, Fixed, Free, Mask, Next, Stage, follow, step
+from llamaloom.chat.stages import Enforced, Fixed, Free, Mask, Next, Redirect, Stage, follow, step
 from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.errors import GrammarError
 from llamaloom.grammar import Grammar, GrammarState
@@ -51,9 +51,10 @@ class ReplyConstraint:
         return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
 
     def joined(self, token: int) -> int:
-        only = self._stages[0]
-        alone = len(self._stages) == 1
-        return only.state.joined(token) if alone and isinstance(only, Enforced) else token
+        *others, only = self._stages
+        if isinstance(only, Redirect) and not any(stage.allows(token) for stage in others):
+            return only.token
+        return only.state.joined(token) if not others and isinstance(only, Enforced) else token
 
     def advance(self, token: int) -> None:
         stages = step(self._stages, token)
@@ -138,7 +139,18 @@ class _Plan:
             return stages
         if self.shape.answer_open:
             return [*stages, Fixed(self.pieces, (self.shape.answer_open.encode(),), self._answer)]
-        return stages + self._answer()
+        return stages + self._answer() + (self._redirect() if stages else [])
+
+    def _redirect(self) -> list[Stage]:
+        """A model that has its results goes for prose. That must lead to the typed answer.
+
+        If prose were only masked, a call would be the likeliest thing left, again and again.
+        """
+        if self.answer is None or not self.shape.after_results:
+            return []
+        openings = (token for mark in (b"{", b"[", b'"') for token in self.pieces.exactly(mark))
+        first = self.answer.forced() or list(filter(self.answer.allows, openings))
+        return [Redirect(token) for token in first[:1]]
 
     def _answer(self) -> list[Stage]:
         return [] if self.answer is None else [Enforced(self.answer.copy())]

@@ -12,7 +12,7 @@ from llamaloom.chat.constraint import may_start_with_newline, reply_constraint
 from llamaloom.chat.dialect import Dialect, uses_tools
 from llamaloom.chat.families import GENERIC
 from llamaloom.chat.history import Message, normalize, normalize_message
-from llamaloom.chat.parser import ReplyParser
+from llamaloom.chat.parser import PreambleReader, ReplyParser
 from llamaloom.chat.pieces import Pieces
 from llamaloom.chat.reasoning import ReasoningStyle
 from llamaloom.chat.reply import Choice, ReplyShape, Start
@@ -21,6 +21,7 @@ from llamaloom.chat.tools import Tool, ToolLike, as_tools
 from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.errors import InputError
 from llamaloom.grammar import Grammar
+from llamaloom.grammar.request import schema_of
 from llamaloom.vocabulary import Vocabulary
 
 _CUT = "TheReplyGoesOnFromHere"
@@ -35,6 +36,7 @@ class PreparedChat:
     special: bool
     """Whether the parser must be given the text of control tokens."""
     parser: ReplyParser
+    preamble: PreambleReader
 
 
 class ChatFormat:
@@ -67,11 +69,13 @@ class ChatFormat:
         *,
         system: str | None = None,
         tools: Iterable[ToolLike | Tool] | None = None,
+        answer: Grammar | None = None,
+        show_schema: bool = False,
         template_options: Mapping[str, Any] | None = None,
         continue_final: bool = False,
     ) -> list[int]:
         """The tokens that `prepare` would give, for a caller that needs no reply."""
-        history = normalize(messages, system)
+        history = _history(messages, system, answer, show_schema)
         return self._prompt(history, as_tools(tools), template_options, continue_final)[2]
 
     def render(
@@ -93,6 +97,7 @@ class ChatFormat:
         tool_choice: str | Mapping[str, Any] | None = "auto",
         parallel_tool_calls: bool | None = None,
         answer: Grammar | None = None,
+        show_schema: bool = False,
         reasoning_budget: int | None = None,
         template_options: Mapping[str, Any] | None = None,
         continue_final: bool = False,
@@ -106,7 +111,7 @@ class ChatFormat:
             )
         offered = as_tools(tools)
         choice, named = _choose(tool_choice, offered)
-        history = normalize(messages, system)
+        history = _history(messages, system, answer, show_schema)
         dialect, start, tokens, _ = self._prompt(history, offered, template_options, continue_final)
         state = None if answer is None else answer.start(self._vocabulary)
         reasons = dialect.style is not None and start in ("open", "reasoning")
@@ -122,12 +127,13 @@ class ChatFormat:
             choice=choice,
             parallel=bool(parallel_tool_calls) and not named,
             constrained=state is not None,
+            after_results=history[-1]["role"] == "tool",
             continues=bool(continue_final and history[-1]["content"]),
             skips_gap=not (reasons and state and may_start_with_newline(state, self._pieces)),
         )
         special = bool(self._pieces.controls_in("\0".join(shape.markers)))
         constraint = reply_constraint(shape, state, reasoning_budget, self._pieces, special=special)
-        return PreparedChat(tokens, constraint, special, ReplyParser(shape))
+        return PreparedChat(tokens, constraint, special, ReplyParser(shape), PreambleReader(shape))
 
     def continued(self, begun: Mapping[str, Any], reply: Message) -> Message:
         """The whole of a message that `reply` went on with, under `continue_final`."""
@@ -177,6 +183,13 @@ class ChatFormat:
         if continue_final or thought is not None:
             return dialect, "continued" if continue_final else "reasoning", tokens, text
         return dialect, _start(text.rstrip(), style), tokens, text
+
+
+def _history(
+    messages: Any, system: str | None, answer: Grammar | None, show_schema: bool
+) -> list[Message]:
+    history, schema = normalize(messages, system), schema_of(answer)
+    return rewrites.with_schema(history, schema) if schema and show_schema else history
 
 
 def _choose(tool_choice: Any, tools: Mapping[str, Tool]) -> tuple[Choice, str | None]:

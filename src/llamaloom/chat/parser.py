@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from llamaloom.chat.families import ID, CallSyntax
-from llamaloom.chat.reader import CutOffError, MismatchError, Reader, Reading, read_json
+from llamaloom.chat.reader import CutOffError, MismatchError, Reader, Reading, Sink, read_json
 from llamaloom.chat.reply import ReplyShape
 from llamaloom.chat.tools import NAME_CHARACTERS
 from llamaloom.events import Event, ReasoningEvent, TextEvent, ToolCall, ToolCallEvent
@@ -63,19 +63,8 @@ class ReplyParser:
         return self.feed("")
 
     def _reply(self) -> Reading[None]:
-        shape, reader, style = self._shape, self._reader, self._shape.style
-        thinking = shape.start == "reasoning"
-        if style and shape.start == "open":
-            space = "" if shape.constrained else (yield from reader.space())
-            thinking = bool((yield from reader.accept(style.open)))
-            if not thinking:
-                reader.text = space + reader.text
-        if style and thinking:
-            if (yield from reader.until([style.close], self._think)):
-                reader.take(len(style.close))
-            self._held = ""
-            if shape.skips_gap:
-                yield from reader.accept("\n", "\n\n")
+        yield from _read_reasoning(self._reader, self._shape, self._think)
+        self._held = ""
         yield from self._answer()
         if self._held and not self._announced:
             self._emit_text(self._held)
@@ -192,6 +181,37 @@ class ReplyParser:
         certain = text.rstrip(_SPACE)
         self._held = text[len(certain) :]
         return certain
+
+
+class PreambleReader:
+    """Implements `Preamble`, so that a stop string ends only the answer and never the reasoning."""
+
+    def __init__(self, shape: ReplyShape) -> None:
+        self._reader = Reader()
+        self._reading = self._read(shape)
+
+    def __call__(self, text: str) -> tuple[int, bool]:
+        self._reader.text += text
+        begun = next(self._reading, True) is True
+        return len(self._reader.text), begun
+
+    def _read(self, shape: ReplyShape) -> Reading[None]:
+        yield from _read_reasoning(self._reader, shape, lambda _: None)
+        yield from self._reader.accept(shape.answer_open)
+
+
+def _read_reasoning(reader: Reader, shape: ReplyShape, sink: Sink) -> Reading[None]:
+    style, thinking = shape.style, shape.start == "reasoning"
+    if style and shape.start == "open":
+        space = "" if shape.constrained else (yield from reader.space())
+        thinking = bool((yield from reader.accept(style.open)))
+        if not thinking:
+            reader.text = space + reader.text
+    if style and thinking:
+        if (yield from reader.until([style.close], sink)):
+            reader.take(len(style.close))
+        if shape.skips_gap:
+            yield from reader.accept("\n", "\n\n")
 
 
 def _new_id() -> str:

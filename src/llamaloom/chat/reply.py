@@ -29,6 +29,8 @@ class ReplyShape:
     parallel: bool = True
     constrained: bool = False
     """Whether a grammar holds the answer. Calls then come in its place, never after it."""
+    after_results: bool = False
+    """Whether the reply follows the results of calls."""
     skips_gap: bool = True
     """Whether up to two newlines after the reasoning are layout rather than answer."""
     continues: bool = False

@@ -23,6 +23,7 @@ To call one, reply in this form:
 Its result comes back in the next message."""
 # Without this, or with results in tags, a small model goes on calling instead of answering.
 _AFTER_RESULTS = "Unless you need more, tell me in plain words what you found."
+_SCHEMA = "Give your answer as JSON that fits this JSON Schema:\n{schema}"
 _OTHER = {"user": "assistant", "assistant": "user"}
 # Mistral's templates refuse an empty message.
 _NO_MESSAGE = "(no message)"
@@ -30,6 +31,17 @@ _NO_MESSAGE = "(no message)"
 
 def _join(*texts: str) -> str:
     return "\n\n".join(text for text in texts if text)
+
+
+def with_schema(messages: Sequence[Message], schema: str) -> list[Message]:
+    """Add the schema of the answer to the system message."""
+    return _with_instruction(messages, _SCHEMA.format(schema=schema))
+
+
+def _with_instruction(messages: Sequence[Message], text: str) -> list[Message]:
+    if messages and messages[0]["role"] == "system":
+        return [{**messages[0], "content": _join(messages[0]["content"], text)}, *messages[1:]]
+    return [{"role": "system", "content": text}, *messages]
 
 
 def fold_system(messages: Sequence[Message], *, keep_first: bool) -> list[Message]:
@@ -180,9 +192,7 @@ def spell_out_tools(
         after_result = message["role"] == "tool"
     if tools:
         listed = "\n".join(_dump(tool["function"]) for tool in tools)
-        if not result or result[0]["role"] != "system":
-            result.insert(0, {"role": "system", "content": ""})
-        result[0]["content"] = _join(result[0]["content"], _TOOL_INSTRUCTIONS.format(tools=listed))
+        return _with_instruction(result, _TOOL_INSTRUCTIONS.format(tools=listed))
     return result
 
 

@@ -160,7 +160,26 @@ class Free:
         return [size for size in range(1, len(trigger)) if self.tail.endswith(trigger[:size])]
 
 
-Stage = Enforced | Fixed | Free
+@dataclass(frozen=True)
+class Redirect:
+    """Takes any token that the stages beside it refuse, and has `token` written in its place."""
+
+    token: int
+
+    def allows(self, token: int) -> bool:
+        return True
+
+    def mask(self) -> None:
+        return None
+
+    def forced(self) -> list[int]:
+        return []
+
+    def after(self, token: int) -> list[Stage]:
+        return []
+
+
+Stage = Enforced | Fixed | Free | Redirect
 
 
 def step(stages: Sequence[Stage], token: int) -> list[Stage]:

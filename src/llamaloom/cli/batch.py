@@ -32,6 +32,7 @@ _Work = Callable[[Iterator[Row]], Iterator[Record]]
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A JSON Schema file that every answer must follow.",
 )
+@click.option("--show-schema", is_flag=True, help="Show the schema to the model too.")
 @click.option("--raw", is_flag=True, help="Complete the prompt as it is, with no chat template.")
 @click.option("--ray", metavar="ADDRESS", help="Run on Ray: auto, HOST:PORT, or local to start it.")
 @click.option(
@@ -95,6 +96,10 @@ def _task(options: dict[str, Any]) -> Task:
     if options["raw"] and options["system"] is not None:
         raise InputError("--raw has no system message. Put its text in --prompt.")
     sampling = shared.sampling_keywords(options)
+    if options["show_schema"]:
+        if options["raw"] or not options["schema"]:
+            raise InputError("--show-schema needs --schema, and does not go with --raw.")
+        sampling["show_schema"] = True
     return Task(
         prompt=options["prompt"],
         system=options["system"],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import click
@@ -21,6 +21,10 @@ model_option = click.option(
     show_default=True,
     show_envvar=True,
     help="A GGUF file, a hub repository, or a folder of safetensors.",
+)
+
+kernels_option = click.option(
+    "--no-kernels", is_flag=True, help="Compute with llama.cpp's CPU kernels, not llamaloom's."
 )
 
 _ENGINE = {
@@ -51,7 +55,7 @@ def _add(command: _Command, table: dict[str, Any]) -> _Command:
 
 def engine_options(command: _Command) -> _Command:
     """Add the options that `LLM` takes. `engine_keywords` collects them."""
-    return _add(command, _ENGINE)
+    return _add(kernels_option(command), _ENGINE)
 
 
 def sampling_options(command: _Command) -> _Command:
@@ -61,8 +65,14 @@ def sampling_options(command: _Command) -> _Command:
 
 
 def engine_keywords(options: dict[str, Any]) -> dict[str, Any]:
-    """The engine options that the user gave."""
-    return {name: options[name] for name in _ENGINE if options[name] is not None}
+    """The options of `LLM` that the user gave."""
+    return load_keywords(options, _ENGINE)
+
+
+def load_keywords(options: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Those of `names` that the user gave, and `kernels` if they are turned off."""
+    given = {name: options[name] for name in names if options[name] is not None}
+    return {**given, "kernels": False} if options["no_kernels"] else given
 
 
 def sampling_keywords(options: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from llamaloom.bulk.reader import Source, Survey
 from llamaloom.bulk.rows import Row
 from llamaloom.bulk.sinks import Sink, Stream
 from llamaloom.cli.meter import Meter
+from llamaloom.cli.options import kernels_option, load_keywords
 from llamaloom.errors import InputError
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -64,13 +65,13 @@ def encoder_options(default_model: str) -> _Decorator:
         click.option("--max-length", type=click.IntRange(min=4), help="The limit, in tokens."),
         click.option("--threads", type=click.IntRange(min=1), help="By default, all usable CPUs."),
         click.option("--gpu-layers", type=click.IntRange(min=0), help="Layers on the GPU."),
+        kernels_option,
     )
 
 
 def encoder_keywords(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options of `Embedder` and `Reranker` that the user gave."""
-    names = ("max_length", "threads", "gpu_layers")
-    return {name: options[name] for name in names if options[name] is not None}
+    return load_keywords(options, ("max_length", "threads", "gpu_layers"))
 
 
 def check_text(**texts: str | None) -> None:

@@ -90,7 +90,8 @@ def command(**options: Any) -> None:
     _log_to_stderr(options["access_log"])
     with runner.listen(options["host"], options["port"]) as listener, ExitStack() as bars:
         keywords["on_progress"] = bars.enter_context(progress_bars())
-        common = {k: keywords[k] for k in ("threads", "gpu_layers", "on_progress") if k in keywords}
+        for_all = ("threads", "gpu_layers", "kernels", "on_progress")
+        common = {name: keywords[name] for name in for_all if name in keywords}
         llm = ll.AsyncLLM(source, **keywords) if chosen or not (embedding or rerank) else None
         embedder = ll.AsyncEmbedder(embedding, **common) if embedding else None
         reranker = ll.AsyncReranker(rerank, **common) if rerank else None

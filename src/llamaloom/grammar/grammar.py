@@ -38,6 +38,8 @@ class Grammar:
     source: str = field(repr=False)
     """The grammar in llguidance's Lark syntax."""
     _read: Callable[[str], Any] = field(default=str, repr=False)
+    # The JSON Schema that it was made from, with its descriptions.
+    _schema: str | None = field(default=None, repr=False, compare=False)
 
     @staticmethod
     def json_schema(schema: Any, *, layout: Layout = DEFAULT_LAYOUT) -> Grammar:
@@ -131,7 +133,7 @@ def _read_json(text: str) -> Any:
 
 @lru_cache(maxsize=128)
 def _from_schema(text: str, layout: Layout) -> Grammar:
-    return Grammar(lark.START + embed(text, layout), _read_json)
+    return Grammar(lark.START + embed(text, layout), _read_json, text)
 
 
 @lru_cache(maxsize=128)
@@ -139,7 +141,8 @@ def _from_type(kind: Any, layout: Layout) -> Grammar:
     from llamaloom.grammar.python_types import TypeReader
 
     reader = TypeReader(kind)
-    return Grammar(lark.START + embed(serialize(reader.schema()), layout), reader)
+    text = serialize(reader.schema())
+    return Grammar(lark.START + embed(text, layout), reader, text)
 
 
 _TO_LARK: dict[str, Callable[[str], str]] = {

@@ -44,6 +44,11 @@ def from_keywords(
     return Grammar.gbnf(grammar) if _GBNF_RULE.search(grammar) else Grammar.lark(grammar)
 
 
+def schema_of(grammar: Grammar | None) -> str | None:
+    """The text of the JSON Schema that `grammar` was made from, if there is one."""
+    return grammar._schema if grammar else None
+
+
 def checked_state(state: object, vocabulary: Vocabulary) -> GrammarState:
     """`state`, if it is a grammar's state that was started on `vocabulary`."""
     if not isinstance(state, GrammarState):

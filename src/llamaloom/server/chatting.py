@@ -29,6 +29,7 @@ class ChatBody(SamplingBody):
     thinking_token_budget: int | None = None
     enable_thinking: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    show_schema: bool | None = None
 
     def check(self, limits: Limits) -> None:
         super().check(limits)

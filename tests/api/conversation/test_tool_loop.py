@@ -201,3 +201,29 @@ def test_the_required_calls_of_a_real_model_validate():
             assert result.error is None
             (asked,) = result.tool_calls
             jsonschema.validate(asked.arguments, schema)
+
+
+def test_a_model_that_goes_for_prose_after_its_results_gives_the_typed_answer(llm):
+    def look() -> str:
+        return "4"
+
+    script = Script(call("look"), '{"n":4}')
+
+    def prefers_prose_and_then_a_call(tokens, logits):
+        script(tokens, logits)
+        if len(script.prompts) == 2 and tokens[-1] == ord("\n"):
+            logits[[ord("I"), ord("<")]] = 3000, 2000
+
+    schema = {"properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    talk = llm.conversation(tools=[look], schema=schema)
+    assert talk.send("N?", logits_processor=prefers_prose_and_then_a_call).value == {"n": 4}
+    assert roles(talk) == "uata"
+
+
+def test_with_a_schema_the_model_may_still_call_again(llm):
+    def look() -> str:
+        return "4"
+
+    talk = llm.conversation(tools=[look], schema=list[int])
+    assert talk.send("N?", **saying(call("look"), call("look"), "[4]")).value == [4]
+    assert roles(talk) == "uatata"

@@ -10,9 +10,8 @@ from typing import Any, BinaryIO
 
 from llamaloom import checks
 from llamaloom.api.conversation import file as conversation_file
-from llamaloom.api.conversation.turn import prompt_tokens
 from llamaloom.api.drivers.flow import Blocking, StreamFlow
-from llamaloom.api.parsing import ChatConfig, RequestConfig, read_job
+from llamaloom.api.parsing import GRAMMAR_KEYWORDS, ChatConfig, RequestConfig, read_job
 from llamaloom.api.requests import Requests
 from llamaloom.chat.history import Message
 from llamaloom.engine.jobs.generation import GenerationConfig
@@ -20,6 +19,7 @@ from llamaloom.engine.kv import statefile
 from llamaloom.engine.kv.tape import Tape
 from llamaloom.engine.kv.trie import common_length
 from llamaloom.errors import StateError
+from llamaloom.grammar.request import from_keywords
 from llamaloom.host.files import written_atomically
 
 
@@ -72,6 +72,7 @@ def _config(requests: Requests, options: Mapping[str, Any]) -> RequestConfig:
         job=replace(read_job(options, requests.defaults.job, requests.runtime), timeout=None),
         generation=GenerationConfig(max_tokens=0),
         chat=checks.parse(ChatConfig(), options),
+        grammar=from_keywords(**{name: options.get(name) for name in GRAMMAR_KEYWORDS}),
     )
 
 
@@ -88,19 +89,20 @@ def _computed(
     requests: Requests, messages: list[Message], config: RequestConfig
 ) -> StreamFlow[Any, list[int]]:
     """The tokens that the next prompt will start with, after bringing them into the cache."""
-    tokens: list[int] = yield Blocking(lambda: _next_prefix(requests, messages, config.chat))
+    tokens: list[int] = yield Blocking(lambda: _next_prefix(requests, messages, config))
     if tokens := tokens[: requests.runtime.context_size - 1]:
-        yield from requests.run(requests.prepare_completion(tokens, config), streaming=False)
+        prepared = requests.prepare_completion(tokens, replace(config, grammar=None))
+        yield from requests.run(prepared, streaming=False)
     return tokens
 
 
-def _next_prefix(requests: Requests, messages: list[Message], chat: ChatConfig) -> list[int]:
+def _next_prefix(requests: Requests, messages: list[Message], config: RequestConfig) -> list[int]:
     last = messages[-1]
     if last["role"] in ("user", "tool"):
-        return prompt_tokens(requests, messages, chat)
+        return requests.chat_tokens(messages, config)
     role = "tool" if last.get("tool_calls") else "user"
     one, other = (
-        prompt_tokens(requests, [*messages, {"role": role, "content": text}], chat)
+        requests.chat_tokens([*messages, {"role": role, "content": text}], config)
         for text in ("a", "0")
     )
     return one[: common_length(one, other)]

@@ -10,7 +10,7 @@ from typing import Any
 from llamaloom import checks
 from llamaloom.api.conversation.tools import Approve, ToolRound, call_user
 from llamaloom.api.drivers.flow import STARTED, Blocking, Emit, Flow, StreamFlow
-from llamaloom.api.parsing import ChatConfig, RequestConfig
+from llamaloom.api.parsing import RequestConfig
 from llamaloom.api.requests import PreparedRequest, Requests
 from llamaloom.api.results import Result
 from llamaloom.chat.history import Message
@@ -102,7 +102,7 @@ class Turn:
         requests, config, trim = self._requests, self._config, self._rules.trim
 
         def count(messages: list[Message]) -> int:
-            return len(prompt_tokens(requests, messages, config.chat))
+            return len(requests.chat_tokens(messages, config))
 
         try:
             prepared = yield Blocking(partial(requests.prepare_chat, self.messages, config))
@@ -138,7 +138,7 @@ class Turn:
         """What the system messages and the tools take."""
         fixed = [*filter(is_instruction, self.messages), {"role": "user", "content": ""}]
         chat = replace(self._config.chat, continue_final=False)
-        return len(prompt_tokens(self._requests, fixed, chat))
+        return len(self._requests.chat_tokens(fixed, replace(self._config, chat=chat)))
 
     def _record(self, text: str, reasoning: str, calls: tuple[ToolCall, ...]) -> None:
         message: Message = {"role": "assistant", "content": text}
@@ -152,17 +152,6 @@ class Turn:
             message["tool_calls"] = [_as_history(call) for call in calls]
         self.messages.append(message)
         self.kept = True
-
-
-def prompt_tokens(requests: Requests, messages: list[Message], chat: ChatConfig) -> list[int]:
-    """The prompt that `chat` would make of `messages`."""
-    return requests.chat_format.tokenize(
-        messages,
-        system=chat.system,
-        tools=chat.tools,
-        template_options=chat.template_options,
-        continue_final=chat.continue_final,
-    )
 
 
 def _as_history(call: ToolCall) -> Message:

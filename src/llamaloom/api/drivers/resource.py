@@ -145,6 +145,13 @@ class AsyncResource(Front[_R]):
         """Create it with the class's arguments, and open it."""
         return await cls(*args, **options).__aenter__()
 
+    @classmethod
+    def _over(cls, opened: _R) -> Self:
+        """A view of a resource that is open already."""
+        view = cls.__new__(cls)
+        view._opened = opened
+        return view
+
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
 

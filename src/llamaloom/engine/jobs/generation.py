@@ -13,7 +13,7 @@ from typing import Literal
 from llamaloom import checks
 from llamaloom.checks import option
 from llamaloom.engine.jobs.job import Job, JobConfig, Workspace
-from llamaloom.engine.jobs.stops import StopMatcher
+from llamaloom.engine.jobs.stops import Preamble, StopMatcher
 from llamaloom.engine.kv.tape import Tape
 from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.engine.sampling.sampler import Choice, Sampling, choose, token_logprob
@@ -34,6 +34,8 @@ class GenerationConfig:
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = option(None, checks.integer, 0)
     stops: Sequence[str] = ()
+    # What comes before the text that stop strings apply to.
+    preamble: Preamble | None = None
     constraint: Callable[[], Constraint | None] | None = None
     force_tokens: bool = option(True, checks.flag)
     logprobs: int | None = None
@@ -96,7 +98,7 @@ class Generation(Job[Outcome]):
         self.output: list[int] = []
         self._count = 0
         self._limit = math.inf if generation.max_tokens is None else generation.max_tokens
-        self._stops = StopMatcher(generation.stops)
+        self._stops = StopMatcher(generation.stops, generation.preamble)
         self._texts: list[str] = []
         self._logprobs: list[TokenLogprob] = []
         self._drafts = DraftStats()

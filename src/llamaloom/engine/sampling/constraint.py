@@ -16,7 +16,7 @@ class Constraint(Protocol):
     The engine calls these methods between batches: they must be quick.
 
     It may also have `joined(token) -> int`, which swaps a sampled token for a longer one that
-    takes in the start of the text forced after it.
+    takes in the start of the text forced after it, or for the token that it stands for.
     """
 
     def allows(self, token: int) -> bool:

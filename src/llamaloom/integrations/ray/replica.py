@@ -28,7 +28,8 @@ class Replica:
         self._stack = AsyncExitStack()
         self._name: str = serve.get_replica_context().replica_id.unique_id
         options = with_threads(settings.options)
-        common = {name: options[name] for name in ("threads", "gpu_layers") if name in options}
+        for_all = ("threads", "gpu_layers", "kernels")
+        common = {name: options[name] for name in for_all if name in options}
         source, embedding, rerank = settings.model, settings.embedding_model, settings.rerank_model
         llm = ll.AsyncLLM(source, **options) if source else None
         embedder = ll.AsyncEmbedder(embedding, **common) if embedding else None

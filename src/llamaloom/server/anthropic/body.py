@@ -72,6 +72,7 @@ class MessagesBody(ChatBody):
             **self._reasoning(),
             "max_tokens": self.max_tokens,
             "schema": self._schema(),
+            "show_schema": self.show_schema,
             "tools": self._functions() or None,
             "tool_choice": _CHOICES.get(choice.type) or {"name": choice.name},
             "parallel_tool_calls": None if parallel is None else not parallel,

@@ -27,7 +27,9 @@ async def count_tokens(service: Service, exchange: Exchange) -> None:
     llm = service.llm.engine
     messages, keywords = (await MessagesBody.read(exchange, service.limits)).chat()
     check_prompt("messages", messages, keywords, llm.context_size)
-    shown = {name: keywords[name] for name in ("tools", "template_options", "continue_final")}
+    requests, given = llm._open._requests, {k: v for k, v in keywords.items() if v is not None}
     with service.tokenizing.place(exchange):
-        tokens = await asyncio.to_thread(llm._llm._requests.chat_format.tokenize, messages, **shown)
+        tokens = await asyncio.to_thread(
+            lambda: requests.chat_tokens(messages, requests.read(given))
+        )
     await exchange.reply({"input_tokens": len(tokens)})

@@ -63,6 +63,7 @@ class _ChatBody(ChoicesBody, ChatBody):
             "tools": tools,
             "tool_choice": tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls,
+            "show_schema": self.show_schema,
             "continue_final": self.continue_final_message,
         }
 

@@ -121,6 +121,7 @@ class ResponseBody(ChatBody):
             "max_tokens": self.max_output_tokens,
             "logprobs": self.top_logprobs if scored else None,
             "schema": self._schema(),
+            "show_schema": self.show_schema,
             "tools": tools,
             "tool_choice": choice,
             "parallel_tool_calls": self.parallel_tool_calls,
