@@ -5,12 +5,13 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
-from concurrent.futures import TimeoutError as FutureTimeoutError
+from queue import Empty
 from typing import Any, TypeVar
 
 from llamaloom.errors import GrammarError, InsufficientMemoryError
 from llamaloom.grammar.limits import COMPILE_SECONDS
+from llamaloom.host.promise import Promise
+from llamaloom.native.library import held_interrupts
 from llamaloom.native.stack import start_with_stack
 
 T = TypeVar("T")
@@ -18,7 +19,7 @@ T = TypeVar("T")
 # llguidance recurses once for each rule or property, and an overflow ends the process.
 _STACK_BYTES = 256 << 20
 
-_running: dict[Hashable, tuple[Future[Any], float]] = {}
+_running: dict[Hashable, tuple[Promise[Any], float]] = {}
 _lock = threading.Lock()
 
 
@@ -27,35 +28,32 @@ def compile_once(key: Hashable, work: Callable[[], T]) -> T:
 
     Native work cannot be stopped. Sharing it keeps retries from piling up threads.
     """
-    with _lock:
+    with held_interrupts(), _lock:
         if key not in _running:
             _running[key] = _start(key, work), time.monotonic()
         result, started = _running[key]
     try:
-        value: T = result.result(started + COMPILE_SECONDS - time.monotonic())
-    except FutureTimeoutError:
+        value: T = result.result(max(0, started + COMPILE_SECONDS - time.monotonic()))
+    except Empty:
         raise GrammarError(
             f"The grammar did not compile within {COMPILE_SECONDS:g} seconds. Make it simpler."
         ) from None
     return value
 
 
-def _start(key: Hashable, work: Callable[[], T]) -> Future[T]:
-    result: Future[T] = Future()
+def _start(key: Hashable, work: Callable[[], T]) -> Promise[T]:
+    result: Promise[T] = Promise()
 
-    def run() -> None:
+    def run() -> T:
         try:
-            try:
-                value = work()
-            finally:
-                with _lock:
-                    del _running[key]
-        except BaseException as error:
-            result.set_exception(error)
-        else:
-            result.set_result(value)
+            return work()
+        finally:
+            with _lock:
+                del _running[key]
 
-    thread = threading.Thread(target=run, name="llamaloom-grammar", daemon=True)
+    thread = threading.Thread(
+        target=result.fulfil, args=[run], name="llamaloom-grammar", daemon=True
+    )
     try:
         start_with_stack(thread, _STACK_BYTES)
     except RuntimeError as error:
