@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from llamaloom.errors import GrammarError, InsufficientMemoryError
 from llamaloom.grammar.limits import COMPILE_SECONDS
+from llamaloom.host.interrupts import held_interrupts
 from llamaloom.host.promise import Promise
-from llamaloom.native.library import held_interrupts
 from llamaloom.native.stack import start_with_stack
 
 T = TypeVar("T")

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llamaloom.errors import InsufficientMemoryError
+from llamaloom.host.interrupts import held_interrupts
 from llamaloom.models.header import TensorInfo
 from llamaloom.models.tensor_types import PACKED_TYPES
-from llamaloom.native.library import held_interrupts, library
+from llamaloom.native.library import library
 
 LIBRARY = Path(__file__).with_name("libloom.so")
 PANEL = 32
