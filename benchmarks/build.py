@@ -1,4 +1,4 @@
-"""Builds llama-server from the source of the pinned engine, so that both sides share kernels."""
+"""Builds llama-server from the source of the pinned llama.cpp, with the same options."""
 
 from __future__ import annotations
 

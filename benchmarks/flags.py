@@ -27,6 +27,7 @@ SERVER_FLAGS = {
     # Tokens/s, as the mean of seeds 0 to 2: these flags 35.7; ngram-simple (n 5, m 31) 31.9 and
     # (n 8, m 63) 32.0; ngram-mod 33.3; ngram-map-k 28.1.
     "edit": _NGRAM,
+    # Tokens/s: these flags 1.90; with -fa off 1.47.
     "long": "-np 1",
     # At the default similarity a request takes any slot that holds the system prompt, and so
     # overwrites another conversation. Tokens/s: these flags 26.7; no flags 24.9;
