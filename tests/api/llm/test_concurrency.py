@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import llamaloom as ll
+from llamaloom.engine.engine import Engine
 from llamaloom.engine.scheduler import fair
 from tests.api.scripts import noise, until
 
@@ -191,8 +192,12 @@ def test_a_blocking_call_from_the_engines_thread_raises_at_once(new_llm):
 def test_eight_sequences_read_from_eight_threads_share_batches(new_context, kind, monkeypatch):
     # On a loaded machine a thread may be late by more than a batch would ever wait.
     monkeypatch.setattr("llamaloom.engine.dispatch._GRACE_SECONDS", 1.0)
+    # No batch waits for a reader's first request, and 50 steps can end before a thread starts.
+    asked, pull = set(), Engine.pull
+    monkeypatch.setattr(Engine, "pull", lambda engine, job: (pull(engine, job), asked.add(job)))
+    options = {"max_tokens": 50, "logits_processor": lambda *_: until(lambda: len(asked) == 8)}
     context = new_context(kind, sequences=8)
-    streams = [context.sequence().generate(noise(5, seed), max_tokens=50) for seed in range(8)]
+    streams = [context.sequence().generate(noise(5, seed), **options) for seed in range(8)]
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(lambda stream: len(list(stream)), streams)) == [50] * 8
     assert context.stats().steps < 100
