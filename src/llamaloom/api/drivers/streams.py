@@ -20,7 +20,9 @@ _T = TypeVar("_T")
 _R = TypeVar("_R")
 
 
-class _Base(Generic[_T, _R]):
+class StreamBase(Generic[_T, _R]):
+    """What `Stream` and `AsyncStream` have in common."""
+
     def __init__(self, flow: StreamFlow[_T, _R]) -> None:
         self._flow = flow
         self._pid = os.getpid()
@@ -72,7 +74,7 @@ class _Base(Generic[_T, _R]):
         return pause
 
 
-class Stream(_Base[_T, _R]):
+class Stream(StreamBase[_T, _R]):
     """Items as they come, then a `result`. Closing or dropping it stops the work."""
 
     def __init__(self, flow: StreamFlow[_T, _R]) -> None:
@@ -104,7 +106,7 @@ class Stream(_Base[_T, _R]):
             return self._note(advance(self._flow, self._guard))
 
 
-class AsyncStream(_Base[_T, _R]):
+class AsyncStream(StreamBase[_T, _R]):
     """A `Stream` for `async for`. Its work starts with `async with`, or with the first item."""
 
     _entered = False

@@ -88,13 +88,13 @@ class _Scorer:
     def run(self, groups: Iterable[list[Text]]) -> StreamFlow[None, list[list[Score]]]:
         read: list[tuple[list[Text], list[dict[int, _Reading]]]] = []
 
-        def tasks() -> Iterator[Task[None]]:
+        def tasks() -> Iterator[Task[Any]]:
             for texts in groups:
                 read.append((texts, [{} for _ in texts]))
                 yield from (self._task(branch, *read[-1]) for branch in branches(texts))
 
-        def take() -> Flow[Task[None] | None]:
-            task: Task[None] | None = yield Blocking(lambda: next(pending, None))
+        def take() -> Flow[Task[Any] | None]:
+            task: Task[Any] | None = yield Blocking(lambda: next(pending, None))
             return task
 
         pending = tasks()
@@ -103,7 +103,7 @@ class _Scorer:
 
     def _task(
         self, branch: Branch, texts: list[Text], readings: list[dict[int, _Reading]]
-    ) -> Task[None]:
+    ) -> Task[Any]:
         def read(position: int, row: Logits, *_: object) -> None:
             shift, peak = log_normaliser(row), row.max()
             top = tuple((i, float(row[i]) - shift) for i in likeliest(row, self._top))
@@ -113,11 +113,7 @@ class _Scorer:
 
         workspace = self._runtime.workspace
         job = Evaluation(workspace, branch.tokens, self._job, indexes=branch.readers, read=read)
-
-        def finish() -> None:
-            job.mailbox.outcome.result()
-
-        return Task(finish, job)
+        return Task(job.mailbox.outcome.result, job)
 
     def _score(self, text: Text, readings: dict[int, _Reading]) -> Score:
         ordered = [readings[position] for position in sorted(readings)]

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from llamaloom.api.drivers.flow import STARTED, Blocking, Emit, Flow, StreamFlow, run_async
-from llamaloom.api.drivers.streams import AsyncStream, Stream
+from llamaloom.api.drivers.streams import AsyncStream, Stream, StreamBase
 from llamaloom.api.parsing import GRAMMAR_KEYWORDS, RequestConfig, read_request
 from llamaloom.api.results import Result, result_of
 from llamaloom.api.sequence.state import SequenceState
@@ -144,9 +144,7 @@ class Steerer:
         return config, ask if own else None
 
 
-class TokenStream(Stream[Token, Result]):
-    """Tokens that are made as they are read. The sequence is free once it ends or is closed."""
-
+class _Steered(StreamBase[Token, Result]):
     def __init__(self, steerer: Steerer, flow: StreamFlow[Token, Result]) -> None:
         self._steerer = steerer
         super().__init__(flow)
@@ -154,6 +152,10 @@ class TokenStream(Stream[Token, Result]):
     def replace(self, tokens: Iterable[int]) -> None:
         """Put `tokens` in the place of the token just read, and go on from there."""
         self._steerer.replace(tokens)
+
+
+class TokenStream(_Steered, Stream[Token, Result]):
+    """Tokens that are made as they are read. The sequence is free once it ends or is closed."""
 
     def close(self) -> None:
         """Stop generating. The sequence keeps the tokens that were read."""
@@ -161,16 +163,8 @@ class TokenStream(Stream[Token, Result]):
         self._steerer.state.settle()
 
 
-class AsyncTokenStream(AsyncStream[Token, Result]):
+class AsyncTokenStream(_Steered, AsyncStream[Token, Result]):
     """A `TokenStream` for `async for`."""
-
-    def __init__(self, steerer: Steerer, flow: StreamFlow[Token, Result]) -> None:
-        self._steerer = steerer
-        super().__init__(flow)
-
-    def replace(self, tokens: Iterable[int]) -> None:
-        """Put `tokens` in the place of the token just read, and go on from there."""
-        self._steerer.replace(tokens)
 
     async def close(self) -> None:
         """Stop generating. The sequence keeps the tokens that were read."""
