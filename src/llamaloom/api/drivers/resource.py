@@ -7,6 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, NoReturn, TypeVar, cast
 
@@ -16,6 +17,7 @@ from llamaloom import checks
 from llamaloom.api.drivers.flow import Blocking, Flow, run_async
 from llamaloom.errors import ClosedError, StateError
 from llamaloom.host.interrupts import held_interrupts
+from llamaloom.host.promise import Promise
 from llamaloom.models.progress import Progress
 from llamaloom.native.handle import check_process, refuse_pickling
 from llamaloom.runtime.config import OnClose
@@ -132,8 +134,12 @@ class WeightsOwner(Resource):
 class AsyncResource(Front[_R]):
     """An async view of a resource, which opens and closes it off the event loop.
 
-    `make(**options)` creates the resource. Cancelling the task cancels a load at its next report.
+    `make(**options)` creates the resource. Cancelling the task, or `close`, cancels a load at its
+    next report. Tasks that come during a load wait for it, and take over if it is cancelled.
     """
+
+    _loading: Promise[None] | None = None
+    _abandoned = False
 
     def __init__(self, make: Callable[..., _R], options: dict[str, Any]) -> None:
         self._on_progress = checks.function("on_progress", options.pop("on_progress", None))
@@ -158,7 +164,7 @@ class AsyncResource(Front[_R]):
     @property
     def closed(self) -> bool:
         """Whether it, or one of its parents, has been closed."""
-        return self._opened is not None and self._opened.closed
+        return self._abandoned or (self._opened is not None and self._opened.closed)
 
     def on_close(self, callback: OnClose) -> None:
         """Call `callback()` once this is closed, or now if it is already."""
@@ -190,8 +196,23 @@ class AsyncResource(Front[_R]):
         return self._opened
 
     def _opening(self) -> Flow[None]:
-        over = threading.Event()
-        opened = False
+        while self._loading:
+            yield self._loading
+        if self._opened is None and not self._abandoned:
+            loading = self._loading = Promise()
+            try:
+                self._opened = yield from self._loaded()
+            except Exception as error:
+                loading.fail(error)
+                raise
+            finally:
+                self._loading = None
+                loading.settle()
+        if self._abandoned:
+            raise ClosedError(f"The {type(self).__name__} was closed while it was loading.")
+
+    def _loaded(self) -> Flow[_R]:
+        over, opened = threading.Event(), False
 
         def report(progress: Progress) -> None:
             if over.is_set() and not opened:
@@ -199,14 +220,22 @@ class AsyncResource(Front[_R]):
             if on_progress:
                 on_progress(progress)
 
-        make, on_progress = self._make, self._on_progress
+        make, on_progress, self._cancel_load = self._make, self._on_progress, over.set
         try:
-            self._opened = yield Blocking(partial(make, on_progress=report), discard=Resource.close)
+            made: _R = yield Blocking(partial(make, on_progress=report), discard=Resource.close)
             opened = True
         finally:
             over.set()
+        if self._abandoned:
+            yield Blocking(made.close)
+        return made
 
     def _closing(self) -> Flow[None]:
+        if self._loading:
+            self._abandoned = True
+            self._cancel_load()
+            with suppress(Exception):
+                yield self._loading
         if self._opened is not None:
             yield Blocking(self._opened.close)
 
