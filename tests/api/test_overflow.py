@@ -1,5 +1,4 @@
 import pickle
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -151,8 +150,8 @@ def test_a_pool_that_cannot_grow_fails_the_request_and_not_the_process(
     monkeypatch.setattr(NativeContext, "_create", failing)
     with pytest.raises(ll.InsufficientMemoryError, match="tried to grow"):
         llm.complete(noise(1500), max_tokens=1)
-    with pytest.raises(ll.InsufficientMemoryError) if failures == 2 else nullcontext():
-        assert llm.complete(noise(9, 1), max_tokens=1).tokens
+    assert llm.complete(noise(9, 1), max_tokens=1).tokens
+    assert llm.complete(noise(1500), max_tokens=1).tokens
     llm.clear_cache()
 
 

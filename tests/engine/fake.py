@@ -1,6 +1,7 @@
 """A backend with no model. Its logits are a hash of the tokens that are really in its cells."""
 
 import hashlib
+import itertools
 import json
 from dataclasses import dataclass
 
@@ -11,7 +12,6 @@ from llamaloom.engine.cpu.threads import Budget, Claim
 from llamaloom.engine.decoder import Decoder
 from llamaloom.engine.jobs.job import Workspace
 from llamaloom.engine.kv.memory import Memory
-from llamaloom.engine.scheduler import fair
 from llamaloom.engine.speculation.speculator import Speculator
 
 SIZE, BOS, END, WINDOW = 12, 10, 11, 6
@@ -55,7 +55,22 @@ class FakeBackend:
         self.batches = []
         self.refusals = self.faults = 0
         self.adapters = ()
-        self.closed = False
+        self.closed = self.overlaps = False
+        self.launched = self.shortlisted = None
+
+    def fail(self, name, after=0, times=1):
+        """Have a method raise, from the call after `after` more. Returns the failures left."""
+        method, calls, left = getattr(self, name), itertools.count(), [None] * times
+
+        def failing(*args, **keywords):
+            if next(calls) < after or not left:
+                return method(*args, **keywords)
+            if name == "collect":
+                method()
+            raise MemoryError(left.pop())
+
+        setattr(self, name, failing)
+        return left
 
     @property
     def used(self):
@@ -64,6 +79,15 @@ class FakeBackend:
     def tokens(self, slot):
         assert [cell.position for cell in self.held[slot]] == list(range(len(self.held[slot])))
         return [cell.token for cell in self.held[slot]]
+
+    def launch(self, spans):
+        assert self.launched is None
+        self.launched = self.decode(spans)
+        return self.launched is not None
+
+    def collect(self):
+        rows, self.launched = self.launched, None
+        return rows
 
     def decode(self, spans):
         rows = sum(len(span.tokens) for span in spans)
@@ -118,6 +142,9 @@ class FakeBackend:
         first = max(self.first[slot], len(cells) - self.window) if self.window else 0
         return bytearray(json.dumps([cells, first]).encode())
 
+    def saved_size(self, slot):
+        return len(FakeBackend.save(self, slot))
+
     def load(self, slot, state, length, *, partial=False):
         cells, first = json.loads(state)
         assert len(cells) == length
@@ -146,7 +173,7 @@ class FakeBackend:
 
 
 def make_batcher(
-    backend, *, context_size=40, max_running=2, cache_bytes=1 << 20, policy=fair, draft=None
+    backend, *, context_size=40, max_running=2, cache_bytes=1 << 20, draft=None, **options
 ):
     memory = Memory(backend)
     workspace = Workspace(memory, FakeVocabulary(), context_size)
@@ -158,7 +185,7 @@ def make_batcher(
         speculator,
         max_running=max_running,
         cache_bytes=cache_bytes,
-        policy=policy,
+        **options,
     )
 
 

@@ -1,11 +1,20 @@
+import pytest
+
+from llamaloom.engine.engine import Engine
 from llamaloom.engine.jobs.completion import Completion
 from llamaloom.engine.jobs.generation import GenerationConfig
 from llamaloom.engine.jobs.job import JobConfig
+from llamaloom.engine.kv.shift import Shift
+from llamaloom.engine.sampling.sampler import Sampling
+from llamaloom.engine.speculation.draft_model import DraftModel
+from llamaloom.engine.speculation.drafters import UserDrafter
 from llamaloom.errors import InsufficientMemoryError
-from tests.engine.fake import FakeBackend, drain, make_batcher
-from tests.engine.solo import solo
+from tests.engine.fake import END, KINDS, SIZE, FakeBackend, drain, make_batcher
+from tests.engine.solo import Oracle, solo
 
 GENERATION = GenerationConfig(max_tokens=5)
+ENDLESS = GenerationConfig(max_tokens=8, sampling=Sampling(banned=(END,)))
+SHIFTS = JobConfig(overflow=Shift(size=9))
 
 
 def submit(batcher, prompt):
@@ -44,3 +53,108 @@ def test_a_pool_that_loses_its_state_as_it_grows_replays():
     drain(batcher)
     assert outcome.result(0).tokens == solo([1, 2, 3], GENERATION, JobConfig(), 40)[0]
     assert batcher.workspace.stats.replayed_tokens > 0
+
+
+METHODS = (
+    *("launch", "collect", "set_adapters", "set_threads", "clear", "grow"),
+    *("copy", "save", "saved_size", "load", "truncate", "can_truncate", "can_shift", "shift"),
+)
+STEM = [1, 2, 3, 4, 5, 6, 7, 8]
+
+
+def busy_day(batcher):
+    """Requests that share, draft, shift, grow the pool, and go to the host and come back."""
+    jobs = []
+    own = [[seed, *[9 - seed, seed] * 10] for seed in range(4)]
+    for wave in ([[*STEM, 1], [*STEM, 2], [*STEM[:3], 9, 9]], own, [[*p, 1] for p in own]):
+        for prompt in wave:
+            drafter = UserDrafter(Oracle(3, 1, banned=(END,)), SIZE)
+            jobs.append(Completion(batcher.workspace, prompt, SHIFTS, ENDLESS, drafter=drafter))
+            batcher.add(jobs[-1])
+        drain(batcher)
+    return jobs
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("method", METHODS)
+def test_any_method_of_the_backend_may_fail_and_the_engine_goes_on(kind, method):
+    for after, times in [(0, 1), (1, 1), (2, 2), (5, 1), (11, 3)]:
+        backend = FakeBackend(kind, slots=3, cells=12, pool_size=90)
+        batcher = make_batcher(backend, context_size=26)
+        left = backend.fail(method, after, times)
+        jobs = busy_day(batcher)
+        left.clear()
+        later = busy_day(batcher)
+        assert not any(job.error for job in later)
+        # Only the batch in hand is lost with its device, and only a request that needs more cells.
+        assert method in METHODS[:6] or not any(job.error for job in jobs)
+        for job in (job for job in jobs + later if not job.error):
+            assert job.output == solo(job._input, ENDLESS, SHIFTS, 26)[0]
+        batcher.cache.clear()
+        assert batcher.workspace.memory.ledger.used == backend.used == 0
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_busy_day_reaches_every_method(method):
+    reached = []
+    for kind in KINDS:
+        backend = FakeBackend(kind, slots=3, cells=12, pool_size=90)
+        left = backend.fail(method)
+        busy_day(make_batcher(backend, context_size=26))
+        reached.append(not left)
+    assert any(reached)
+
+
+@pytest.mark.parametrize("method", ["state_size", "timings", "close"])
+def test_a_failed_question_or_close_reaches_only_its_caller(method):
+    backend = FakeBackend()
+    backend.state_size = backend.timings = lambda: 0
+    backend.fail(method)
+    engine = Engine(make_batcher(backend), 4, "immediate")
+    if method != "close":
+        assert type(getattr(engine, method)().exception(60)) is MemoryError
+        assert getattr(engine, method)().result(60) == 0
+    engine.close()
+    engine.join()
+    assert engine.stopped
+
+
+def cached(backend, **options):
+    batcher = make_batcher(backend, **options)
+    submit(batcher, [1, 2] * 10)
+    drain(batcher)
+    assert len(batcher.cache.entries) == 1
+    return batcher
+
+
+def test_an_entry_that_cannot_be_parked_is_dropped():
+    batcher = cached(backend := FakeBackend())
+    backend.fail("save")
+    assert batcher.cache.evict()
+    assert (batcher.cache.entries, batcher.cache.host_bytes, backend.used) == (set(), 0, 0)
+
+
+def test_an_entry_larger_than_the_cache_is_never_copied():
+    batcher = cached(backend := FakeBackend(), cache_bytes=50)
+    unused = backend.fail("save")
+    assert batcher.cache.evict()
+    assert unused
+    assert not batcher.cache.entries
+
+
+@pytest.mark.parametrize("method", ["launch", "collect", "set_threads", "truncate", "clear"])
+def test_a_draft_model_that_fails_drafts_nothing_and_then_drafts_again(method):
+    small = FakeBackend(slots=2)
+    sizes = {"context_size": 40, "vocabulary_size": SIZE, "target_size": SIZE}
+    batcher = make_batcher(FakeBackend(), draft=DraftModel(small, **sizes, confidence=0, weight=0))
+    batcher.speculator.throttle.costs.seconds = lambda rows: 1 + rows / 100
+    left = small.fail(method)
+    for prompt in ([1, 2], [3], [4, 5], [6]):
+        drafter = batcher.speculator.auto_drafter("", ENDLESS)
+        job = Completion(batcher.workspace, prompt, JobConfig(), ENDLESS, drafter=drafter)
+        batcher.add(job)
+        drain(batcher)
+        outcome = job.mailbox.outcome.result(0)
+        assert outcome.tokens == solo(prompt, ENDLESS, JobConfig(), 40)[0]
+    assert not left
+    assert outcome.drafts.accepted > 0

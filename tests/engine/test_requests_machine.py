@@ -61,11 +61,13 @@ class Requests(RuleBasedStateMachine):
         cache=st.sampled_from([1 << 20, 0, 900]),
         policy=st.sampled_from([fair, fifo]),
         draft=st.sampled_from([None, *KINDS]),
+        overlaps=st.booleans(),
     )
-    def open(self, kind, max_running, pool, batch, cache, policy, draft):
+    def open(self, kind, max_running, pool, batch, cache, policy, draft, overlaps):
         self.backend = FakeBackend(
             kind, slots=max_running + 2, cells=20, pool_size=pool, batch_size=batch
         )
+        self.backend.overlaps = overlaps
         model = draft and DraftModel(
             FakeBackend(draft, slots=max_running + 1, cells=70, batch_size=8),
             context_size=30,

@@ -1,10 +1,10 @@
 """Log-probabilities straight from the native layer, so that only the file is under test."""
 
 from contextlib import closing
-from types import SimpleNamespace
 
 import numpy as np
 
+from llamaloom.native.batch import Span
 from llamaloom.native.context import ContextParams, NativeContext
 from llamaloom.native.model import NativeModel
 
@@ -12,7 +12,7 @@ from llamaloom.native.model import NativeModel
 def log_probabilities(path, tokens):
     """The distribution of the next token, after each of `tokens`."""
     params = ContextParams(pool_size=256, cells=256, slots=1, batch_size=128, outputs=128)
-    span = SimpleNamespace(slot=0, start=0, tokens=tokens, outputs=range(len(tokens)))
+    span = Span(slot=0, start=0, tokens=tokens, outputs=range(len(tokens)))
     with closing(NativeModel(path)) as model, closing(NativeContext(model, params)) as context:
         context.set_threads(1)
         logits = context.decode([span]).astype(np.float64)

@@ -8,10 +8,10 @@ import json
 import re
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 from llamaloom.models.inspection import read_gguf
 from llamaloom.models.memory import estimate
+from llamaloom.native.batch import Span
 from llamaloom.native.context import ContextParams, NativeContext
 from llamaloom.native.library import library
 from llamaloom.native.model import NativeModel
@@ -38,7 +38,7 @@ def fill(context, options):
     for start in range(0, options["pool_size"] // sequences - rows + 1, rows):
         wanted = range(start + rows - outputs, start + rows)
         spans = [
-            SimpleNamespace(slot=slot, start=start, tokens=[slot + 3] * rows, outputs=wanted)
+            Span(slot=slot, start=start, tokens=[slot + 3] * rows, outputs=wanted)
             for slot in range(sequences)
         ]
         assert context.decode(spans) is not None

@@ -20,7 +20,7 @@ from llamaloom.errors import InputError
 from llamaloom.models.progress import OnProgress
 from llamaloom.native.vocabulary import NativeVocabulary
 from llamaloom.runtime.adapters import Adapter
-from llamaloom.runtime.config import LoadConfig, OnClose
+from llamaloom.runtime.config import ContextConfig, LoadConfig, OnClose
 from llamaloom.runtime.weights import ModelInfo, Weights
 
 Source: TypeAlias = "str | os.PathLike[str]"
@@ -115,6 +115,9 @@ class Model(_Shared, WeightsOwner):
         given = check_keywords(options, LoadOptions)
         checks.function("on_close", on_close)
         config = checks.parse(LoadConfig(vocab_only=vocab_only, check_memory=check_memory), given)
+        self._load(source, config, on_close)
+
+    def _load(self, source: Source, config: LoadConfig, on_close: OnClose | None = None) -> None:
         self._weights = Weights(source, config)
         super().__init__("model", self._weights.close, on_close)
 
@@ -160,10 +163,12 @@ class AsyncModel(_Shared, AsyncResource[Model]):
 
 
 @contextmanager
-def model_for(source: Any, options: Mapping[str, Any]) -> Iterator[tuple[Model, bool]]:
+def model_for(
+    source: Any, options: Mapping[str, Any], context: ContextConfig | None = None
+) -> Iterator[tuple[Model, bool]]:
     """The model that a constructor was given or has to open, and whether it opened it.
 
-    One that it opened is closed again if the block fails.
+    One that it opened leaves room on a GPU for `context`, and is closed again if the block fails.
     """
     load = {name: options[name] for name in LoadOptions.__optional_keys__ if name in options}
     if isinstance(source, Model | AsyncModel):
@@ -173,7 +178,12 @@ def model_for(source: Any, options: Mapping[str, Any]) -> Iterator[tuple[Model, 
             )
         yield source._open, False
         return
-    model = Model(source, check_memory=options.get("check_memory", True), **load)
+    config = LoadConfig(
+        check_memory=options.get("check_memory", True),
+        context=context or ContextConfig(sequences=1),
+    )
+    model = Model.__new__(Model)
+    model._load(source, checks.parse(config, load))
     try:
         yield model, True
     except BaseException:

@@ -11,13 +11,16 @@ from llamaloom.engine.jobs.job import Job, Workspace
 from llamaloom.engine.kv.cache import Hit, PrefixCache
 from llamaloom.engine.kv.checkpoints import Checkpoints
 from llamaloom.engine.kv.tape import Tape
-from llamaloom.engine.kv.trie import common_length
+from llamaloom.engine.kv.trie import Trie
+from llamaloom.engine.running import RunningIndex
 
 # Cells kept free for each running job, so that a newcomer is not paused again at once.
 _MARGIN = 16
 # A larger pool does not grow for cache entries that are not worth keeping. Besides memory, every
 # cell in use costs a little time in each batch.
 _SMALL_POOL = 2048
+# Under load, a pool that could not grow is tried again after so many steps.
+_GROWTH_PAUSE = 256
 
 
 class Admission:
@@ -31,6 +34,9 @@ class Admission:
         self._max_running = max_running
         # Lowered by a pause until a job ends, or the paused job would be let straight back in.
         self._allowed = max_running
+        self._index = RunningIndex()
+        # For a job that waits for a prefix: who computes it, and its length.
+        self._leaders: dict[Job[Any], tuple[Job[Any], int]] = {}
         self._cache = cache
         self._checkpoints = checkpoints
         self._memory = workspace.memory
@@ -42,8 +48,10 @@ class Admission:
 
     def remove(self, job: Job[Any]) -> None:
         """Forget a job that has ended. A pooled one leaves its state in the cache."""
+        self._leaders.pop(job, None)
         if job in self.running:
             self.running.remove(job)
+            self._index.discard(job)
             self._allowed = self._max_running
             if job.pooled:
                 self._cache.publish(job.tape)
@@ -52,6 +60,10 @@ class Admission:
 
     def admit(self) -> None:
         """Start the jobs that there is room for."""
+        if not self.running or self._stats.steps % _GROWTH_PAUSE == 0:
+            self._memory.ceiling = self._memory.backend.pool_size
+        if not self.waiting:
+            return
         before = set(self.running)
         following = self._start_waiting()
         if newcomers := len(set(self.running) - before):
@@ -68,6 +80,9 @@ class Admission:
         ):
             if len(self.running) + len(following) >= self._allowed and not self._yield_to(job):
                 return following
+            if (lead := self._leaders.get(job)) and self._leads(*lead, job):
+                following.append((job, lead[1]))
+                continue
             hit = self._find(job)
             if common := self._awaited_prefix(job, hit):
                 following.append((job, common))
@@ -130,6 +145,7 @@ class Admission:
 
     def _pause(self, job: Job[Any]) -> None:
         self.running.remove(job)
+        self._index.discard(job)
         self.add(job)
         self._stats.pauses += 1
         if job.pooled:
@@ -141,39 +157,43 @@ class Admission:
     def _find(self, job: Job[Any]) -> Hit:
         if not job.pooled:
             return Hit()
-        running = (other.tape for other in self.running if other.pooled)
-        return self._cache.find(job.tape.key, job.tape.tokens[: job.reusable], running)
+        key, tokens = job.tape.key, job.tape.tokens[: job.reusable]
+        running = ((common, other.tape) for common, other in self._index.matches(key, tokens))
+        return self._cache.find(key, tokens, running)
 
     def _awaited_prefix(self, job: Job[Any], hit: Hit) -> int:
         """How much of this job's prompt a running one is about to have computed, or 0."""
+        self._leaders.pop(job, None)
         if not job.pooled:
             return 0
-        tokens, found = job.tape.tokens[: job.reusable], 0
-        for leader in self.running:
-            tape = leader.tape
-            if not leader.pooled or leader.blocked or leader.generating or tape.key != job.tape.key:
-                continue
-            common = common_length(tape.tokens, tokens)
-            ahead = common > tape.computed and common >= hit.length + job.patience
-            if (
-                ahead
-                and tape.shifted_from is None
-                and leader.config.priority >= job.config.priority
-            ):
-                if self._memory.may_stick(len(tape.tokens)):
+        for common, leader in self._index.matches(job.tape.key, job.tape.tokens[: job.reusable]):
+            if common < hit.length + job.patience:
+                break
+            if self._leads(leader, common, job):
+                if self._memory.may_stick(len(leader.tape.tokens)):
                     leader.marks.add(common)
-                found = max(found, common)
-        return found
+                self._leaders[job] = leader, common
+                return common
+        return 0
+
+    def _leads(self, leader: Job[Any], length: int, job: Job[Any]) -> bool:
+        return (
+            leader in self._index
+            and not (leader.blocked or leader.generating)
+            and length > leader.tape.computed
+            and leader.tape.shifted_from is None
+            and leader.config.priority >= job.config.priority
+        )
 
     def _fits(self, job: Job[Any], hit: Hit) -> bool:
         memory = self._memory
         tapes = [other.tape for other in self.running]
         needed = sum(tape.pending + _MARGIN for tape in tapes) + _MARGIN
         needed += len(job.tape.tokens) - hit.running if job.tape.slot is None else job.tape.pending
-        if not memory.backend.has_cells or memory.ledger.used + needed <= memory.backend.pool_size:
+        if not memory.backend.has_cells or memory.ledger.used + needed <= memory.ceiling:
             return True
         slots = [tape.slot for tape in (*tapes, job.tape) if tape.slot is not None]
-        return memory.ledger.held_by(slots) + needed <= memory.backend.pool_size
+        return memory.ledger.held_by(slots) + needed <= memory.ceiling
 
     def _start(self, job: Job[Any], hit: Hit) -> None:
         memory, tape, source = self._memory, job.tape, hit.source
@@ -186,6 +206,7 @@ class Admission:
         self.running.append(job)
         if job.pooled:
             tape.limits = self._checkpoints
+            self._index.add(job)
             self._note_reuse(job, hit)
 
     def _note_reuse(self, job: Job[Any], hit: Hit) -> None:
@@ -216,9 +237,10 @@ class Admission:
 
 def _cells_to_come(following: list[tuple[Job[Any], int]]) -> int:
     """The cells that jobs will add behind their prefixes. Text that they share counts once."""
-    cells = 0
-    for index, (job, prefix) in enumerate(following):
+    cells, earlier = 0, Trie[None]()
+    for job, prefix in following:
         tokens = job.tape.tokens
-        shared = (common_length(other.tape.tokens, tokens) for other, _ in following[:index])
-        cells += len(tokens) - max([prefix, *shared]) + job.expected_output
+        shared, _ = next(earlier.matches(tokens), (0, None))
+        cells += len(tokens) - max(prefix, shared) + job.expected_output
+        earlier.add(tokens, None)
     return cells

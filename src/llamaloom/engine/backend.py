@@ -22,11 +22,18 @@ class Backend(Protocol):
     window: int
     recurrent: bool
     has_cells: bool
-    # What one more call of `decode` costs, in the units of `cpu.tiling`; None where that is moot.
+    # What one more batch costs, in the units of `cpu.tiling`; None where that is moot.
     pass_cost: float | None
+    # Whether `launch` returns while the device is still at work.
+    overlaps: bool
+    # If `collect` gave only the best logits of each row, their ids in rising order.
+    shortlisted: list[list[int]] | None
 
-    def decode(self, spans: Sequence[Span]) -> Logits | None:
-        """A row for each output, valid until the next call. None, and no change, if out of room."""
+    def launch(self, spans: Sequence[Span]) -> bool:
+        """Start a batch. False, and no change, if out of room. Otherwise `collect` comes next."""
+
+    def collect(self) -> Logits:
+        """Wait for the batch. Gives a row for each output, valid until the next batch."""
 
     def can_truncate(self, slot: int, length: int) -> bool:
         """Whether the slot could go on from its first `length` positions, which are not all."""
@@ -49,6 +56,9 @@ class Backend(Protocol):
     def save(self, slot: int, *, partial: bool = False) -> bytearray:
         """The slot's state, or with `partial` only what cannot rewind."""
 
+    def saved_size(self, slot: int) -> int:
+        """The bytes that `save` would give."""
+
     def load(self, slot: int, state: bytearray, length: int, *, partial: bool = False) -> bool:
         """Restore what `save` gave at `length` positions. On failure the slot is left empty."""
 
@@ -59,7 +69,7 @@ class Backend(Protocol):
         """The tokens and seconds of batches with several rows, then of those with one."""
 
     def grow(self, cells: int) -> bool:
-        """Enlarge the pool, or lower `pool_size` if that fails. False if the state was lost."""
+        """Enlarge the pool as far as memory allows. False if the state was lost."""
 
     def set_adapters(self, adapters: Adapters) -> None:
         """Apply these adapters, at these scales, to the batches that follow."""

@@ -16,16 +16,19 @@ from llamaloom.engine.jobs.generation import Generation
 from llamaloom.engine.jobs.job import Job, Workspace
 from llamaloom.engine.kv.cache import PrefixCache
 from llamaloom.engine.kv.checkpoints import Checkpoints
+from llamaloom.engine.profile import CPU, Profile
+from llamaloom.engine.sampling.batched import Draw, Sampled
 from llamaloom.engine.scheduler import Demand, Policy, checked_plan, fair
 from llamaloom.engine.speculation.speculator import Speculator
 from llamaloom.errors import InsufficientMemoryError, RequestTimeoutError
+from llamaloom.host.wakeups import Wakeups
 from llamaloom.native.batch import Span
 from llamaloom.vocabulary import Logits
 
 _LEAST_CHECKPOINT_BYTES = 256 << 20
 
 
-@dataclass
+@dataclass(slots=True)
 class _Part:
     """One job's rows in a batch."""
 
@@ -39,7 +42,8 @@ class _Part:
         tape = self.job.tape
         assert tape.slot is not None
         outputs = [*self.outputs, *range(self.end, self.end + len(self.draft))]
-        return Span(tape.slot, self.start, tape.tokens[self.start : self.end] + self.draft, outputs)
+        tokens = tape.tokens[self.start : self.end] + self.draft
+        return Span(tape.slot, self.start, tokens, outputs, self.job.best)
 
 
 class Batcher:
@@ -54,6 +58,7 @@ class Batcher:
         max_running: int,
         cache_bytes: int = 0,
         policy: Policy = fair,
+        profile: Profile = CPU,
     ) -> None:
         self.workspace = workspace
         self.decoder = decoder
@@ -64,7 +69,10 @@ class Batcher:
         self.deadline = math.inf
         # The jobs that were submitted and have not ended, in order. Any thread may add one.
         self.unfinished: dict[Job[Any], None] = {}
+        # Where the device works by itself, a step's readers are woken once the next has begun.
+        self.wakeups = Wakeups()
         self._policy = policy
+        self._profile = profile
         self._ids = itertools.count()
         self._served: dict[Adapters, int] = {}
         self._refused = 0
@@ -114,7 +122,10 @@ class Batcher:
         except BaseException as error:
             for job in jobs:
                 job.fail(error)
-        self._retire(jobs)
+        with self.wakeups.held():
+            self._retire(jobs)
+        if not self.workspace.memory.backend.overlaps:
+            self.wakeups.send()
 
     def forget(self) -> None:
         """Drop what is kept of finished requests."""
@@ -147,9 +158,12 @@ class Batcher:
         parts.sort(key=lambda part: part.job.tape.slot or 0)
         groups = passes_for(memory, [part.span() for part in parts])
         parts = [parts[index] for indexes, _ in groups for index in indexes]
+        memory.sweep()
         memory.backend.set_adapters(jobs[0].tape.key.adapters)
         try:
-            logits, seconds = self.decoder.step(memory.backend, [spans for _, spans in groups])
+            logits, seconds = self.decoder.step(
+                memory.backend, [spans for _, spans in groups], lambda: self._meanwhile(parts)
+            )
         except BaseException:
             # A failed decode leaves part of the batch in memory.
             for part in parts:
@@ -160,7 +174,14 @@ class Batcher:
             self._recover(parts)
         else:
             self._refused = 0
-            self._commit(parts, logits, seconds)
+            with self.wakeups.held():
+                self._commit(parts, logits, seconds)
+
+    def _meanwhile(self, parts: list[_Part]) -> None:
+        self.wakeups.send()
+        for part in parts:
+            if part.outputs:
+                _guarded(part.job, part.job.meanwhile)
 
     def _same_adapters(self, jobs: Sequence[Job[Any]]) -> Sequence[Job[Any]]:
         """Adapters are set for a whole batch, so the sets in use take turns."""
@@ -175,9 +196,13 @@ class Batcher:
 
     def _plan(self, jobs: Sequence[Job[Any]]) -> list[_Part]:
         backend = self.workspace.memory.backend
-        wishes = demands(jobs)
-        plan = checked_plan(self._policy(wishes, backend.batch_size), wishes, backend.batch_size)
-        planned = [job for job in jobs if job.id in plan]
+        wishes, budget = demands(jobs), backend.batch_size
+        if self._policy is fair:
+            chunk = self._profile.chunk(self.speculator.throttle.costs.seconds, budget)
+            plan = fair(wishes, budget, chunk)
+        else:
+            plan = checked_plan(self._policy(wishes, budget), wishes, budget)
+        planned = [job for job in jobs if plan.get(job.id)]
         parts, spare = [], backend.outputs - len(planned)
         for job in planned:
             start = job.tape.computed
@@ -210,7 +235,7 @@ class Batcher:
         if room <= 0 or self._refused:
             return
         jobs = [job for job in sampling if isinstance(job, Generation)]
-        for job, draft in self.speculator.propose(jobs, rows, room, self.decoder.decode).items():
+        for job, draft in self.speculator.propose(jobs, rows, room, self.decoder).items():
             # A checkpoint cannot be taken in the middle of a batch.
             draft = draft[: max(0, self._next_mark(job) - sampling[job].end - 1)]
             if draft:
@@ -237,11 +262,32 @@ class Batcher:
         # A shift may grow the pool or run a batch of its own, and either overwrites the logits.
         if any(part.job.config.overflow for part in parts):
             logits = logits.copy()
-        row = 0
-        for part in parts:
-            count = len(part.outputs) + len(part.draft)
-            _guarded(part.job, part.job.consume, logits[row : row + count], part.draft)
-            row += count
+        ends = list(itertools.accumulate(len(part.outputs) + len(part.draft) for part in parts))
+        rows = [logits[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+        drawn = self._sample([part.job for part in parts], rows)
+        for part, own in zip(parts, rows, strict=True):
+            if isinstance(first := drawn.get(part.job), BaseException):
+                part.job.fail(first)
+            elif not part.job.done:
+                _guarded(part.job, part.job.consume, own, part.draft, first)
+
+    def _sample(
+        self, jobs: list[Job[Any]], rows: list[Logits]
+    ) -> dict[Job[Any], Sampled | BaseException]:
+        """Each job's first token. One that follows a draft token depends on that being right."""
+        draws: dict[Job[Any], Draw] = {}
+        for job, own in zip(jobs, rows, strict=True):
+            try:
+                if len(own) and not job.done and (draw := job.draw(own[0])):
+                    draws[job] = draw
+            except BaseException as error:
+                job.fail(error)
+        if shortlisted := self.workspace.memory.backend.shortlisted:
+            asking = [job for job, own in zip(jobs, rows, strict=True) if len(own)]
+            for job, ids in zip(asking, shortlisted, strict=True):
+                if job in draws:
+                    draws[job].ids = ids
+        return dict(zip(draws, self.workspace.sampler.sample(list(draws.values())), strict=True))
 
     def _recover(self, parts: list[_Part]) -> None:
         """The ledger cannot see a window's own pool, in which shared cells are never reused."""

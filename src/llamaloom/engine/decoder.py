@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -22,6 +23,10 @@ from llamaloom.vocabulary import Logits
 _CONTENDED_SWITCHES_PER_SECOND = 160
 
 
+def _nothing() -> None:
+    """No work for the meantime."""
+
+
 class Decoder:
     """Uses fewer threads than it is granted while that is faster."""
 
@@ -29,33 +34,65 @@ class Decoder:
         self._claim = claim
         self._stats = stats
         self._tuner = ThreadTuner()
+        # The usual time to launch a step that has the rows of the last one, and one that has not.
+        self._launches = {True: math.inf, False: math.inf}
+        self._launched_in = 0.0
+        self._rows = 0
+
+    @property
+    def reshape_seconds(self) -> float:
+        """What a GPU loses when a step's shape changes, so that its graph is built anew."""
+        lost = self._launches[False] - self._launches[True]
+        return lost if 0 < lost < math.inf else 0.0
 
     def decode(
-        self, backend: Backend, spans: Sequence[Span], step_rows: int = 0
+        self,
+        backend: Backend,
+        spans: Sequence[Span],
+        step_rows: int = 0,
+        meanwhile: Callable[[], object] = _nothing,
     ) -> tuple[Logits | None, float]:
-        """The logits, or None if the pool had no room, and the seconds that it took."""
+        """The logits, or None if the pool had no room, and the seconds that it took.
+
+        `meanwhile` runs while the device computes, or first where that takes this thread.
+        """
+        if not backend.overlaps:
+            meanwhile()
         with self._claim.batch() as granted:
             self._stats.threads = self._tuner.threads(granted, self._claim.minimum, step_rows)
             backend.set_threads(self._stats.threads)
-            start = time.perf_counter()
-            rows = backend.decode(spans)
+            start, rows = time.perf_counter(), None
+            if backend.launch(spans):
+                self._launched_in = time.perf_counter() - start
+                try:
+                    if backend.overlaps:
+                        meanwhile()
+                finally:
+                    rows = backend.collect()
             seconds = time.perf_counter() - start
         self._stats.decode_seconds += seconds
         return rows, seconds
 
-    def step(self, backend: Backend, groups: Sequence[list[Span]]) -> tuple[Logits | None, float]:
+    def step(
+        self, backend: Backend, groups: Sequence[list[Span]], meanwhile: Callable[[], object]
+    ) -> tuple[Logits | None, float]:
         """`decode` for each group. Only memory that rewinds may be given more than one."""
         switches, seconds = _preemptions(), 0.0
         count = sum(len(span.tokens) for spans in groups for span in spans)
         found: list[Logits] = []
         for index, spans in enumerate(groups):
-            rows, taken = self.decode(backend, spans, count)
+            rows, taken = self.decode(backend, spans, count, _nothing if index else meanwhile)
             seconds += taken
             if rows is None:
                 for span in reversed([span for done in groups[:index] for span in done]):
                     backend.truncate(span.slot, span.start)
                 return None, seconds
             found.append(rows if spans is groups[-1] else rows.copy())
+        if backend.overlaps and count <= backend.outputs:
+            steady = count == self._rows
+            # Noise only ever adds time, so the figure falls at once and rises slowly.
+            self._launches[steady] = min(self._launched_in, 1.1 * self._launches[steady])
+        self._rows = count
         contended = _preemptions() - switches > _CONTENDED_SWITCHES_PER_SECOND * seconds
         self._tuner.observe(count, seconds, contended)
         return found[0] if len(found) == 1 else np.concatenate(found), seconds

@@ -85,7 +85,7 @@ class Engine(Loop):
         def adapt() -> int:
             start, stats = common_length(tape.tokens, target), self.batcher.workspace.stats
             ranges = [(start, len(tape.tokens))]
-            if shift and tape.slot is not None and self._memory.backend.can_shift(tape.slot):
+            if shift and self._memory.can_shift(tape):
                 ranges = ranges_to_match(tape.tokens, target, start)
             self._erase(tape, ranges, shift)
             tape.meter.input_tokens += len(tape.tokens)

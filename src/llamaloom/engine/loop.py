@@ -82,6 +82,7 @@ class Loop(Worker):
         if wait <= 0:
             batcher.step(ready)
             return 0.0
+        batcher.wakeups.send()
         batcher.decoder.rest()
         return min(wait, batcher.deadline - now)
 
@@ -108,10 +109,14 @@ class Loop(Worker):
             batcher.fail(batcher.jobs, lambda: ClosedError(reason))
             batcher.cache.clear()
         finally:
+            batcher.wakeups.send()
             batcher.decoder.rest()
-            batcher.workspace.memory.backend.close()
-            if batcher.speculator.model:
-                batcher.speculator.model.memory.backend.close()
+            draft = batcher.speculator.model
+            for memory in [batcher.workspace.memory, *([draft.memory] if draft else [])]:
+                try:
+                    memory.backend.close()
+                except Exception:
+                    _logger.exception("A context could not be freed.")
             self.stopped = True
             while not self._commands.empty():
                 self._commands.get()[1](ClosedError("The context is closed."))

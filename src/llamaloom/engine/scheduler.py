@@ -9,7 +9,7 @@ from itertools import groupby
 from llamaloom import checks
 from llamaloom.errors import InputError
 
-# Prompts fill a step that a stream is waiting on up to this many rows. Fewer would be slower.
+# The fewest rows that prompts fill a step up to while a stream waits. Fewer would be slower.
 STREAMING_CHUNK = 64
 
 
@@ -27,8 +27,11 @@ class Demand:
 Policy = Callable[[Sequence[Demand], int], Mapping[int, int]]
 
 
-def fair(demands: Sequence[Demand], budget: int) -> dict[int, int]:
-    """Generating requests first; then prompts, by priority and in equal shares within one."""
+def fair(demands: Sequence[Demand], budget: int, chunk: int = STREAMING_CHUNK) -> dict[int, int]:
+    """Generating requests first; then prompts, by priority and in equal shares within one.
+
+    While a stream waits, prompts fill the step up to a multiple of `chunk` rows.
+    """
     generating = sorted((demand for demand in demands if demand.generating), key=_rank)
     prompts = sorted((demand for demand in demands if not demand.generating), key=_rank)
     levels = [list(level) for _, level in groupby(prompts, lambda demand: demand.priority)]
@@ -38,8 +41,8 @@ def fair(demands: Sequence[Demand], budget: int) -> dict[int, int]:
     rows = _share(generating, budget - reserved, plan)
     budget -= rows
     if any(demand.streaming for demand in generating):
-        half = STREAMING_CHUNK // 2
-        budget = min(budget, max(reserved, half + -(rows + half) % STREAMING_CHUNK))
+        half = chunk // 2
+        budget = min(budget, max(reserved, half + -(rows + half) % chunk))
     for level in levels:
         reserved = max(0, reserved - 1)
         budget -= _share(_served(level, budget - reserved), budget - reserved, plan)

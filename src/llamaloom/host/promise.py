@@ -6,6 +6,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from llamaloom.host.wakeups import wake
+
 _T = TypeVar("_T")
 
 
@@ -53,7 +55,7 @@ class Promise(Generic[_T]):
         """Wait for the outcome, and return its error. Raises `queue.Empty` after `timeout`."""
         if not self._outcomes:
             woken: SimpleQueue[None] = SimpleQueue()
-            self.when_done(lambda: woken.put(None))
+            self.when_done(lambda: wake(lambda: woken.put(None)))
             woken.get(timeout=timeout)
         return self._outcomes[0][1]
 

@@ -22,6 +22,8 @@ _WINDOW_PERIODS = {
     "gemma3": 6,
     "plamo3": 8,
 }
+# These give each sequence a whole cache, even in one unified pool.
+OWN_CACHES = ("deepseek4", "deepseek41")
 _FULL_LAYER_FIRST = ("cohere2moe", "laguna", "smallthinker")
 _DEFAULT_WINDOWS = {"gemma2": 4096, "llama4": 8192}
 

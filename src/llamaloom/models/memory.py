@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from llamaloom.errors import InputError
 from llamaloom.models.inspection import GGUFInfo
-from llamaloom.models.layers import Layer, read_layers, setting
+from llamaloom.models.layers import OWN_CACHES, Layer, read_layers, setting
 from llamaloom.models.tensor_types import BY_NAME, PACKED_TYPES
 
 CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
@@ -69,14 +69,15 @@ def estimate(
     value_type: str = "f16",
     flash_attention: bool | None = None,
     full_window: bool = False,
-    cpu_experts: bool = False,
+    cpu_experts: bool | int = False,
     packed: bool = False,
 ) -> MemoryEstimate:
     """Estimate the memory of a model and one context. Pass `gpu_layers=0` where there is no GPU.
 
     `sequences` counts native sequences, and `outputs` the most rows of logits in a batch. The
     pool defaults to `context_size` cells for each sequence. A negative `gpu_layers` means all.
-    `packed` says that our kernels run the model.
+    `cpu_experts` is True for all layers, or counts the first ones. `packed` says that our kernels
+    run the model.
     """
     for kind in (key_type, value_type):
         if kind not in CACHE_TYPES:
@@ -95,7 +96,8 @@ def estimate(
 
     def cache(layer: Layer) -> int:
         cell = BY_NAME[key_type].size(layer.keys) + BY_NAME[value_type].size(layer.values)
-        return cell * cells_of(layer) + layer.state * sequences * _FLOAT
+        caches = sequences if info.architecture in OWN_CACHES else 1
+        return cell * cells_of(layer) * caches + layer.state * sequences * _FLOAT
 
     logits = info.vocab_size * _FLOAT * (outputs or sequences) if _generates(info) else 0
     pools = {cells_of(layer) for layer in layers if layer.keys}
@@ -114,7 +116,8 @@ def estimate(
     tables = (
         _BYTES_PER_CONTEXT + sum(pools) * _BYTES_PER_CELL + len(info.tensors) * _BYTES_PER_TENSOR
     )
-    model_ram, model_vram = _weights(info, layers[:first_on_gpu], offloads, cpu_experts)
+    without_experts = layers if cpu_experts is True else layers[:cpu_experts]
+    model_ram, model_vram = _weights(info, layers[:first_on_gpu], offloads, without_experts)
     matrices = [tensor for layer in layers[:first_on_gpu] for tensor in layer.tensors]
     matrices += [
         tensor for tensor in info.tensors if tensor.name == "output.weight" and not offloads
@@ -161,17 +164,17 @@ def _vocabulary(info: GGUFInfo) -> int:
 
 
 def _weights(
-    info: GGUFInfo, cpu_layers: Sequence[Layer], offloads: bool, cpu_experts: bool
+    info: GGUFInfo, cpu_layers: Sequence[Layer], offloads: bool, without_experts: Sequence[Layer]
 ) -> tuple[int, int]:
     if not offloads:
         return info.size, 0
     staying = {tensor.name for layer in cpu_layers for tensor in layer.tensors}
+    names = (tensor.name for layer in without_experts for tensor in layer.tensors)
+    staying.update(filter(_EXPERTS.search, names))
     ram = sum(
         tensor.bytes
         for tensor in info.tensors
-        if tensor.name in staying
-        or tensor.name.startswith(_INPUTS)
-        or (cpu_experts and _EXPERTS.search(tensor.name))
+        if tensor.name in staying or tensor.name.startswith(_INPUTS)
     )
     # Embeddings are looked up on the CPU, so an output that shares them needs a copy.
     shared = info.tensor("token_embd.weight")

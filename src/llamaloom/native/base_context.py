@@ -19,6 +19,7 @@ from llamaloom.native.model import NativeModel, load_failure
 Floats = NDArray[np.float32]
 
 NO_POOLING = 0
+_MULTI_ROPES = (8, 40)
 _vulkan_lock = threading.Lock()
 
 
@@ -47,7 +48,7 @@ class BaseContext:
             self._model.handle.release()
 
     def set_threads(self, threads: int) -> None:
-        if threads != self._threads:
+        if self._pointer and threads != self._threads:
             quick("llama_set_n_threads")(self._pointer, threads, threads)
             self._threads = threads
 
@@ -69,16 +70,20 @@ class BaseContext:
             self._api.llama_free(pointer)
 
     def _filled(self, spans: Sequence[Span]) -> Any:
-        self._model.vocabulary.checked(token for span in spans for token in span.tokens)
-        return self._batch.fill(spans)
+        if all(span.embeddings is None and span.positions is None for span in spans):
+            self._model.vocabulary.checked([token for span in spans for token in span.tokens])
+            return self._batch.fill(spans)
+        model = self._model.handle.pointer
+        axes = 4 if self._api.llama_model_rope_type(model) in _MULTI_ROPES else 1
+        return self._batch.fill_embedded(spans, self._api.llama_model_n_embd_inp(model), axes)
 
-    def _process(self, function: Any, batch: Any, *, tolerated: int = 0) -> bool:
-        """Compute `batch` and wait for it. False if llama.cpp returns the code `tolerated`."""
+    def _process(self, function: Any, batch: Any, *, tolerated: int = 0, wait: bool = True) -> bool:
+        """Compute `batch`. False if llama.cpp returns the code `tolerated`."""
         with self._serial, captured_errors() as errors:
             code = function(self._pointer, batch)
-            if not code:
+            if wait and not code:
                 self._synchronize(self._pointer)
-            elif code != tolerated:
+            elif code and code != tolerated:
                 raise load_failure(f"compute a batch (code {code})", errors)
         return not code
 

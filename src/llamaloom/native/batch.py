@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from llamaloom.errors import InputError
 from llamaloom.native.library import library
 
 
@@ -18,6 +20,12 @@ class Span(NamedTuple):
     start: int
     tokens: Sequence[int]
     outputs: Sequence[int]
+    # If not 0, so many of each output's best logits are enough.
+    best: int = 0
+    # A row for each token, to be read in its place. All spans of a batch have them, or none.
+    embeddings: NDArray[np.float32] | None = None
+    # What the model is told of each token's place, a row for each axis, if not `start` onwards.
+    positions: NDArray[np.int32] | None = None
 
 
 class Batch:
@@ -60,3 +68,24 @@ class Batch:
         self._outputs[:rows] = 0
         self._outputs[outputs] = 1
         return self._struct
+
+    def fill_embedded(self, spans: Sequence[Span], width: int, axes: int) -> Any:
+        """`fill`, for spans with embeddings of `width` numbers, and positions on `axes` axes."""
+        inputs, places = [], []
+        for span in spans:
+            count = len(span.tokens)
+            plain = np.tile(np.arange(span.start, span.start + count), (axes, 1))
+            own = plain if span.positions is None else span.positions
+            if span.embeddings is None or span.embeddings.shape != (count, width):
+                raise InputError(f"Every span of the batch needs {width} numbers for each token.")
+            if own.shape != plain.shape or (own < 0).any():
+                raise InputError(f"A span needs {axes} positions, of 0 or more, for each token.")
+            inputs.append(span.embeddings)
+            places.append(own)
+        self._embedded = np.ascontiguousarray(np.concatenate(inputs), np.float32)
+        self._places = np.ascontiguousarray(np.concatenate(places, axis=1), np.int32)
+        struct = type(self._struct).from_buffer_copy(self.fill(spans))
+        struct.token = None
+        struct.embd = self._embedded.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        struct.pos = self._places.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
+        return struct

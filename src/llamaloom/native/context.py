@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,15 +16,20 @@ from llamaloom.native.base_context import NO_POOLING, BaseContext, Floats, float
 from llamaloom.native.batch import Batch, Span
 from llamaloom.native.library import quick
 from llamaloom.native.model import NativeModel
+from llamaloom.native.shortlists import LENGTH, Shortlists
 
 MAX_SLOTS = 256
 _NO_ROOM = 1
+_LEAST_GROWTH = 256
 _NO_LOGITS = "The model gives no logits, so it cannot generate or score text."
 
 
 @dataclass(frozen=True)
 class ContextParams:
-    """What a native context is created with. Its pool starts at `cells`, if that is smaller."""
+    """What a native context is created with. Its pool starts at `cells`, if that is smaller.
+
+    `admit(cells, larger, state_bytes)` is held while the pool grows, and raises if it may not.
+    """
 
     pool_size: int
     cells: int
@@ -38,6 +43,12 @@ class ContextParams:
     track_performance: bool = False
     vulkan: bool = False
     pass_cost: float | None = None
+    overlaps: bool = False
+    shortlists: bool = False
+    # For architectures that compute only one sequence at a time, or cannot share their state.
+    lone_sequences: bool = False
+    own_caches: bool = False
+    admit: Callable[[int, int, int], AbstractContextManager[Any]] = lambda *_: nullcontext()
 
 
 class NativeContext(BaseContext):
@@ -52,6 +63,12 @@ class NativeContext(BaseContext):
         self._past_timings = (0, 0.0, 0, 0.0)
         self.cells = 0
         self.pass_cost = params.pass_cost
+        self.overlaps = params.overlaps
+        self.shortlisted: list[list[int]] | None = None
+        plain = params.pass_cost is None and not params.lone_sequences
+        worthwhile = params.shortlists and plain and model.vocabulary.size > LENGTH
+        self._shortlists = Shortlists(params.slots) if worthwhile else None
+        self._launched: Sequence[Span] | Floats = ()
         self.slots = params.slots
         self.window = model.window
         self.recurrent = model.recurrent or model.hybrid
@@ -74,12 +91,34 @@ class NativeContext(BaseContext):
         self._held_adapters.close()
 
     def decode(self, spans: Sequence[Span]) -> Floats | None:
-        size, outputs = self._model.vocabulary.size, sum(len(span.outputs) for span in spans)
+        """`launch` and `collect`."""
+        return self.collect() if self.launch(spans) else None
+
+    def launch(self, spans: Sequence[Span]) -> bool:
+        outputs = sum(len(span.outputs) for span in spans)
         if outputs > self.outputs:
             raise InputError(f"The batch has {outputs} outputs; the limit is {self.outputs}.")
-        batch, self._shifted_slot = self._filled(spans), None
-        if not self._process(self._api.llama_decode, batch, tolerated=_NO_ROOM):
-            return None
+        if not self._pointer:
+            return False
+        if self._params.lone_sequences and len(spans) > 1:
+            self._launched = np.concatenate([self._alone(span) for span in spans])
+            return True
+        batch, self._shifted_slot, self._launched = self._filled(spans), None, spans
+        if self._shortlists:
+            self._shortlists.prepare(self._pointer, spans)
+        decode = self._api.llama_decode
+        return self._process(decode, batch, tolerated=_NO_ROOM, wait=not self.overlaps)
+
+    def collect(self) -> Floats:
+        spans, self.shortlisted = self._launched, None
+        if isinstance(spans, np.ndarray):
+            return spans
+        if self.overlaps:
+            self._synchronize(self._pointer)
+        if self._shortlists and self._shortlists.attached and self._pointer:
+            self.shortlisted, logits = self._shortlists.read(self._pointer, spans)
+            return logits
+        size, outputs = self._model.vocabulary.size, sum(len(span.outputs) for span in spans)
         if not outputs:
             return np.empty((0, size), np.float32)
         return float_rows(quick("llama_get_logits")(self._pointer), outputs, size, _NO_LOGITS)
@@ -97,7 +136,11 @@ class NativeContext(BaseContext):
         self._remove(slot, -1, -1)
 
     def copy(self, source: int, target: int) -> None:
-        quick("llama_memory_seq_cp")(self._memory, source, target, -1, -1)
+        if not self._params.own_caches:
+            quick("llama_memory_seq_cp")(self._memory, source, target, -1, -1)
+        # llama.cpp would make this copy only in the next batch, from what the source holds by then.
+        elif (length := self._length(source)) and not self.load(target, self.save(source), length):
+            raise ModelError("The engine could not copy the sequence's state.")
 
     def can_shift(self, slot: int) -> bool:
         # Recurrent memory claims that it can, and learned positions are baked into the cells.
@@ -120,6 +163,9 @@ class NativeContext(BaseContext):
         if not size or written != size:
             raise ModelError("The engine could not copy the sequence's state.")
         return state
+
+    def saved_size(self, slot: int) -> int:
+        return int(self._api.llama_state_seq_get_size_ext(self._pointer, slot, False))
 
     def load(self, slot: int, state: bytearray, length: int, *, partial: bool = False) -> bool:
         read = self._api.llama_state_seq_set_data_ext(
@@ -146,24 +192,14 @@ class NativeContext(BaseContext):
         )
 
     def grow(self, cells: int) -> bool:
-        self._past_timings = self.timings()
-        self._apply_shifts()
-        state = bytearray(self.state_size())
-        size = self._api.llama_state_get_data(self._pointer, _view(state), len(state))
-        # The old pool goes first, so that the two are never in memory together.
-        self._free()
-        for params in (replace(self._params, cells=min(cells, self.pool_size)), self._params):
+        more, size = min(cells, self.pool_size) - self.cells, self.state_size()
+        while True:
             try:
-                self._create(params)
-            except (InsufficientMemoryError, ModelError):
-                self._free()
-                self.pool_size = self.cells
-            else:
-                restore = self._api.llama_state_set_data
-                return bool(size and restore(self._pointer, _view(state), size))
-        # With no cells, every job fails before it reaches a native call.
-        self.pool_size = self.cells = 0
-        return False
+                with self._params.admit(self.cells, self.cells + more, size):
+                    return self._move_to(self.cells + more, bytearray(size))
+            except (InsufficientMemoryError, MemoryError):
+                if (more := more // 2) < _LEAST_GROWTH or not self._pointer:
+                    return bool(self._pointer)
 
     def set_adapters(self, adapters: Sequence[tuple[Any, float]]) -> None:
         if adapters == self._adapters or not self._pointer:
@@ -174,6 +210,35 @@ class NativeContext(BaseContext):
             self._apply_adapters(adapters)
             self._held_adapters.close()
             self._adapters, self._held_adapters = adapters, held.pop_all()
+
+    def _free(self) -> None:
+        super()._free()
+        if self._shortlists:
+            self._shortlists.free()
+
+    def _alone(self, span: Span) -> Floats:
+        if (rows := self.decode([span])) is None:
+            raise InsufficientMemoryError("The pool ran out of cells in the middle of a batch.")
+        return rows.copy()
+
+    def _move_to(self, cells: int, state: bytearray) -> bool:
+        """Make a pool of `cells`, or else one like the last. `state` has room for what is in it."""
+        self._past_timings = self.timings()
+        self._apply_shifts()
+        size = state and self._api.llama_state_get_data(self._pointer, _view(state), len(state))
+        # The old pool goes first, so that the two are never in memory together.
+        self._free()
+        for params in (replace(self._params, cells=max(cells, self._params.cells)), self._params):
+            try:
+                self._create(params)
+            except (InsufficientMemoryError, ModelError, MemoryError):
+                self._free()
+            else:
+                restore = self._api.llama_state_set_data
+                return bool(size and restore(self._pointer, _view(state), size))
+        # Until a pool is made again, every job fails before it reaches a native call.
+        self.cells = 0
+        return False
 
     def _create(self, params: ContextParams) -> None:
         # llama.cpp wants a row for every slot, and cuts a batch down to the pool's size.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -37,14 +36,11 @@ class Segments:
     table: Floats
     difference: Floats
 
-    def embed(self, pieces: Sequence[Piece]) -> Floats:
+    def embed(self, piece: Piece) -> Floats:
         """The input rows, with segment 1's difference added where it applies."""
-        rows = self.table[[token for piece in pieces for token in piece.tokens]]
-        end = 0
-        for piece in pieces:
-            start, end = end, end + len(piece.tokens)
-            if piece.second is not None:
-                rows[start + piece.second : end] += self.difference
+        rows = self.table[list(piece.tokens)]
+        if piece.second is not None:
+            rows[piece.second :] += self.difference
         return rows
 
 
@@ -99,17 +95,14 @@ class NativeEncoder(BaseContext):
         rows = self._check(pieces)
         if self._memory and pieces[0].start == 0:
             quick("llama_memory_clear")(self._memory, False)
-        batch = self._filled(
-            [
-                Span(slot, p.start, p.tokens, range(p.start, p.start + len(p.tokens)))
-                for slot, p in enumerate(pieces)
-            ]
-        )
-        if self._params.segments is not None:
-            embedded = self._params.segments.embed(pieces)
-            batch = type(batch).from_buffer_copy(batch)
-            batch.token = None
-            batch.embd = embedded.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        spans = [
+            Span(slot, p.start, p.tokens, range(p.start, p.start + len(p.tokens)))
+            for slot, p in enumerate(pieces)
+        ]
+        if segments := self._params.segments:
+            embedded = zip(spans, map(segments.embed, pieces), strict=True)
+            spans = [span._replace(embeddings=rows) for span, rows in embedded]
+        batch = self._filled(spans)
         self.set_threads(threads)
         whole = self._model.has_encoder or not self._memory
         self._process(self._api.llama_encode if whole else self._api.llama_decode, batch)

@@ -19,7 +19,7 @@ from llamaloom.native.library import captured_errors, library
 from llamaloom.native.vocabulary import NativeVocabulary
 
 SPLIT_MODES = ("none", "layer", "row", "tensor")
-_EXPERTS = rb"\.ffn_[a-z_]+_(ch)?exps"
+_EXPERTS = rb"^blk\.(%b)\.ffn_[a-z_]+_(ch)?exps"
 _EMBEDDINGS = rb"^token_embd\.weight$"
 _NO_ROPE = -1
 
@@ -42,7 +42,7 @@ class NativeModel:
         split_mode: str = "layer",
         tensor_split: Sequence[float] | None = None,
         main_gpu: int = 0,
-        cpu_experts: bool = False,
+        cpu_experts: int = 0,
         kernels: bool = True,
         on_progress: Callable[[float], object] | None = None,
     ) -> None:
@@ -54,7 +54,7 @@ class NativeModel:
         params.split_mode = SPLIT_MODES.index(split_mode)
         params.main_gpu = main_gpu
         params.tensor_split = split = _tensor_split(tensor_split or (), api.llama_max_devices())
-        overrides = _experts_on_cpu(api) if cpu_experts else None
+        overrides = _experts_on_cpu(api, cpu_experts) if cpu_experts else None
         self.kernels = choose(kernels and not vocab_only)
         self.device = None
         with ExitStack() as load:
@@ -144,9 +144,10 @@ def _tensor_split(shares: Sequence[float], devices: int) -> Any:
     return (ctypes.c_float * devices)(*shares)
 
 
-def _experts_on_cpu(api: Any) -> Any:
+def _experts_on_cpu(api: Any, layers: int) -> Any:
     cpu_buffers = ctypes.CFUNCTYPE(ctypes.c_void_p)(("ggml_backend_cpu_buffer_type", api._lib))
-    return _override(_EXPERTS, cpu_buffers())
+    first = b"|".join(b"%d" % layer for layer in range(layers))
+    return _override(_EXPERTS % first, cpu_buffers())
 
 
 def _override(pattern: bytes, buffer_type: int) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from llamaloom import checks
@@ -61,30 +61,13 @@ def _threads(_: str, value: Any) -> tuple[int, int]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadConfig:
-    """How weights are loaded. `gpu_layers` is None for as many as fit, and -1 for all."""
-
-    gpu_layers: int | None = option(None, _layers)
-    mmap: bool = option(True, checks.flag)
-    mlock: bool = option(False, checks.flag)
-    split_mode: str = option("layer", checks.one_of, SPLIT_MODES)
-    tensor_split: tuple[float, ...] = option((), _shares)
-    main_gpu: int = option(0, checks.integer, 0, 1 << 10)
-    cpu_experts: bool = option(False, checks.flag)
-    kernels: bool = option(True, checks.flag)
-    on_progress: OnProgress | None = option(None, checks.function)
-    vocab_only: bool = False
-    check_memory: bool = True
-
-
-@dataclass(frozen=True, kw_only=True)
 class ContextConfig:
-    """How a context is made. None leaves the choice to `sizing`, or to llama.cpp."""
+    """How a context is made. None, or a size of 0, leaves the choice to `sizing` or llama.cpp."""
 
     context_size: tuple[int, int] | None = option(None, _size_range)
     pool_size: int | None = option(None, _pool_size)
     sequences: int = option(4, checks.integer, 1, MAX_SLOTS)
-    batch_size: int = option(512, checks.integer, 1, 1 << 16)
+    batch_size: int = option(0, checks.integer, 1, 1 << 16)
     threads: tuple[int, int] | None = option(None, _threads)
     flash_attention: bool | None = option(None, checks.flag)
     key_type: str = option("f16", _cache_type)
@@ -101,7 +84,30 @@ class ContextConfig:
     draft: Any = option(None, lambda _, model: getattr(model, "_weights", model))
     draft_confidence: float = 0.6
     draft_context_size: int | None = None
+    # For the load of the draft model.
+    on_progress: OnProgress | None = option(None, checks.function)
+    # Whether it has further slots, for the state of finished requests.
+    caches_prefixes: bool = False
     on_close: OnClose | None = option(None, checks.function)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadConfig:
+    """How weights are loaded. `gpu_layers` is None for as many as fit, and -1 for all."""
+
+    gpu_layers: int | None = option(None, _layers)
+    mmap: bool = option(True, checks.flag)
+    mlock: bool = option(False, checks.flag)
+    split_mode: str = option("layer", checks.one_of, SPLIT_MODES)
+    tensor_split: tuple[float, ...] = option((), _shares)
+    main_gpu: int = option(0, checks.integer, 0, 1 << 10)
+    cpu_experts: bool = option(False, checks.flag)
+    kernels: bool = option(True, checks.flag)
+    on_progress: OnProgress | None = option(None, checks.function)
+    vocab_only: bool = False
+    check_memory: bool = True
+    # The context that layers on a GPU leave room for. By default it is an `LLM`'s.
+    context: ContextConfig = field(default=ContextConfig(sequences=0, caches_prefixes=True))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,13 +32,14 @@ class Runtime:
     """
 
     def __init__(
-        self, weights: Weights, config: ContextConfig, slots: int, max_queue: int, cache_bytes: int
+        self, weights: Weights, config: ContextConfig, max_queue: int, cache_bytes: int
     ) -> None:
+        config = sizing.with_defaults(weights, config)
         self.weights = weights
         self.vocabulary = weights.vocabulary
         self.sequences = config.sequences
         with ExitStack() as undo:
-            sized = sizing.create(weights, config, slots)
+            sized = sizing.create(weights, config)
             undo.callback(sized.backend.close)
             self.backend, self.params = sized.backend, sized.params
             self.context_size = size = sized.context_size
@@ -56,6 +57,7 @@ class Runtime:
             max_running=config.sequences,
             cache_bytes=cache_bytes,
             policy=config.batching,
+            profile=weights.placement.profile,
         )
         batcher.report()
         self.engine = Engine(batcher, config.sequences + max_queue, config.dispatch)
@@ -78,4 +80,6 @@ class Runtime:
             "flash_attention": params.flash_attention,
             "byte_order": sys.byteorder,
         }
+        if original := sizing.original_length(self.weights):
+            engine["long_rope"] = self.backend.cells > original
         return Identity(model, engine, self.vocabulary.size, self.context_size)

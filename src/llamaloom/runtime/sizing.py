@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass, replace
+from functools import partial
 
 from llamaloom.errors import InputError, InsufficientMemoryError, ModelError
-from llamaloom.host.reservations import available_ram, available_vram, reserve
+from llamaloom.host.reservations import Reservation, available_ram, available_vram, reserve
 from llamaloom.models.fitting import fit_context_size
 from llamaloom.models.layers import setting
-from llamaloom.models.memory import MemoryEstimate, dominant_type, estimate
-from llamaloom.native.context import MAX_SLOTS, ContextParams, NativeContext
+from llamaloom.native.context import ContextParams, NativeContext
 from llamaloom.native.devices import free_vram, uses_vulkan
 from llamaloom.runtime.config import MAX_CELLS, ContextConfig
-from llamaloom.runtime.weights import HEADROOM, LEAST_OUTPUTS, Weights
+from llamaloom.runtime.planning import HEADROOM, USEFUL_CONTEXT, Placement
+from llamaloom.runtime.weights import Weights
 
 _SMALLEST_AUTO = 256
-_FIRST_CELLS = 1024
+# llama.cpp rounds a pool up to a multiple of this.
+_PADDING = 256
+# More sequences than the least are the default only where each could have so many cells.
+_CELLS_PER_SEQUENCE = 256
+
+_logger = logging.getLogger("llamaloom")
 
 
 @dataclass(frozen=True)
@@ -27,43 +34,84 @@ class SizedContext:
     context_size: int
 
 
-def create(weights: Weights, config: ContextConfig, slots: int) -> SizedContext:
+def with_defaults(weights: Weights, config: ContextConfig) -> ContextConfig:
+    """`config`, with the most sequences and then the largest batch that suit the device and fit.
+
+    Where there is a choice, they take at most half of the free memory.
+    """
+    placement, profile = weights.placement, weights.placement.profile
+    options = [
+        replace(config, sequences=sequences, batch_size=batch_size)
+        for sequences in ((config.sequences,) if config.sequences else profile.sequences)
+        for batch_size in ((config.batch_size,) if config.batch_size else profile.batch_sizes)
+    ]
+    asked = config.pool_size or (config.context_size or (0,))[0]
+    for option in options[:-1]:
+        cells = max(asked, USEFUL_CONTEXT, option.sequences * _CELLS_PER_SEQUENCE)
+        need = placement.need(placement.params(option), cells)
+        ram, vram = _spare(weights, need.model_ram)
+        if need.context_ram <= ram // 2 and need.context_vram <= vram // 2:
+            return option
+    return options[-1]
+
+
+def create(weights: Weights, config: ContextConfig) -> SizedContext:
     """Create the native context. Where its size may vary, a failure shrinks it and tries again."""
     _check_generates(weights)
-    params = _fixed_params(weights, config, slots)
-    params = replace(params, pass_cost=_pass_cost(weights, params))
-    pool, retries = config.pool_size, config.retries
+    placement = weights.placement
+    params = replace(placement.params(config), vulkan=uses_vulkan())
+    admit = partial(_admit, placement, params, config.check_memory)
+    params = replace(params, pass_cost=_pass_cost(weights, params), admit=admit)
+    pool, retries, need = config.pool_size, config.retries, partial(placement.need, params)
     smallest, largest = _size_range(weights, config)
-
-    def need(cells: int) -> MemoryEstimate:
-        return _estimate(weights, params, cells)
-
-    # Mapped weights count as available, but packed ones have been taken already.
-    spare = available_ram() - need(smallest).model_ram + weights.native.packed_bytes
-    ram, vram = int(spare * HEADROOM), int(available_vram(free_vram()) * HEADROOM)
+    ram, vram = _spare(weights, need(smallest).model_ram)
     size = largest if pool else fit_context_size(need, smallest, largest, ram=ram, vram=vram)
     size = size or smallest
+    modest = partial(fit_context_size, need, ram=ram // 2, vram=vram // 2)
     while True:
-        most = min(size * config.sequences, MAX_CELLS)
-        limit = pool or fit_context_size(need, size, most, ram=ram // 2, vram=vram // 2) or size
+        limit = pool or modest(size, min(size * config.sequences, MAX_CELLS)) or size
         # A pool takes its memory as soon as it exists, so it starts small where nothing was asked.
-        promised = size if weights.info.gpu_layers else max(smallest, min(size, _FIRST_CELLS))
-        params = replace(params, pool_size=limit, cells=pool or promised)
+        first = max(smallest, min(size, placement.profile.first_cells))
+        cells = pool or modest(smallest, first) or smallest
+        if not pool and (original := original_length(weights)):
+            short = original - original % _PADDING
+            if size <= short:
+                limit = min(limit, short)
+            else:
+                cells = max(cells, short + 1)
+        params = replace(params, pool_size=limit, cells=cells)
         try:
-            backend = _allocate(weights, params, need(params.cells), config.check_memory)
-            return SizedContext(backend, params, size)
+            with admit(0, cells, 0):
+                backend = NativeContext(weights.native, params)
         except InsufficientMemoryError:
             smaller = max(smallest, int(size * (1 - config.shrink)))
             if not retries or smaller == size or pool:
                 raise
             size, retries = smaller, retries - 1
+        else:
+            if size < min(largest, USEFUL_CONTEXT):
+                _logger.warning(
+                    "Memory has room for a context of only %s tokens. For more, lower sequences "
+                    "or gpu_layers, or use a smaller quantization.",
+                    f"{size:,}",
+                )
+            return SizedContext(backend, params, size)
 
 
-def slots_for(weights: Weights, sequences: int) -> int:
-    """The native sequences behind an `LLM`. Those beyond `sequences` hold cached prefixes."""
-    # On other memory, every slot has a fixed cost.
-    cheap = weights.info.memory == "attention"
-    return min(MAX_SLOTS, sequences + (max(16, sequences) if cheap else max(2, sequences // 4)))
+def original_length(weights: Weights) -> int:
+    """Under LongRoPE, the pool's size above which llama.cpp rotates every position differently."""
+    gguf = weights.gguf
+    if not gguf.tensor("rope_factors_long.weight"):
+        return 0
+    trained = weights.info.trained_context_size
+    return setting(gguf, "rope.scaling.original_context_length", default=trained)
+
+
+def _spare(weights: Weights, model_ram: int) -> tuple[int, int]:
+    """The RAM and VRAM to plan on. Mapped weights still count as available, and others do not."""
+    resident = weights.config.mlock or not weights.config.mmap
+    ram = available_ram() - (0 if resident else model_ram - weights.native.packed_bytes)
+    return int(ram * HEADROOM), int(available_vram(free_vram()) * HEADROOM)
 
 
 def _check_generates(weights: Weights) -> None:
@@ -74,25 +122,6 @@ def _check_generates(weights: Weights) -> None:
         raise ModelError(f"{name} is an encoder.", remedy="Open it with Embedder or Reranker.")
     if native.has_encoder or native.diffusion:
         raise ModelError(f"{name} is an encoder-decoder or diffusion model; neither is supported.")
-
-
-def _fixed_params(weights: Weights, config: ContextConfig, slots: int) -> ContextParams:
-    def cache_type(kind: str) -> str:
-        return dominant_type(weights.gguf) if kind == "dominant" else kind
-
-    return ContextParams(
-        pool_size=0,
-        cells=0,
-        slots=slots,
-        batch_size=config.batch_size,
-        outputs=max(slots, LEAST_OUTPUTS),
-        flash_attention=config.flash_attention,
-        key_type=cache_type(config.key_type),
-        value_type=cache_type(config.value_type),
-        full_window=config.full_window,
-        track_performance=config.track_performance,
-        vulkan=uses_vulkan(),
-    )
 
 
 def _pass_cost(weights: Weights, params: ContextParams) -> float | None:
@@ -125,31 +154,16 @@ def _size_range(weights: Weights, config: ContextConfig) -> tuple[int, int]:
     return smallest, min(largest, max(smallest, trained), pool or largest)
 
 
-def _estimate(weights: Weights, params: ContextParams, cells: int) -> MemoryEstimate:
-    return estimate(
-        weights.gguf,
-        gpu_layers=weights.info.gpu_layers,
-        pool_size=cells,
-        sequences=params.slots,
-        batch_size=params.batch_size,
-        outputs=params.outputs,
-        key_type=params.key_type,
-        value_type=params.value_type,
-        flash_attention=params.flash_attention,
-        full_window=params.full_window,
-        cpu_experts=weights.config.cpu_experts,
-    )
-
-
-def _allocate(
-    weights: Weights, params: ContextParams, need: MemoryEstimate, check: bool
-) -> NativeContext:
-    with reserve(
-        f"A context of {params.cells:,} tokens",
-        ram=need.context_ram,
-        vram=need.context_vram,
+def _admit(
+    placement: Placement, params: ContextParams, check: bool, cells: int, larger: int, state: int
+) -> Reservation:
+    """Reserve what a pool takes to grow from `cells`, with `state` bytes that it must copy."""
+    new, old = placement.need(params, larger), placement.need(params, cells)
+    return reserve(
+        f"A context of {larger:,} tokens",
+        ram=new.context_ram - (old.context_ram if cells else 0) + state,
+        vram=new.context_vram - (old.context_vram if cells else 0),
         free_vram=free_vram(),
         check=check,
         remedy="Lower context_size, pool_size or sequences, or pass check_memory=False.",
-    ):
-        return NativeContext(weights.native, params)
+    )

@@ -10,9 +10,8 @@ from types import MappingProxyType
 from typing import Any
 
 from llamaloom.host.reservations import available_vram, reserve
-from llamaloom.models.fitting import fit_gpu_layers
-from llamaloom.models.inspection import GGUFInfo, read_gguf
-from llamaloom.models.layers import memory_kind, setting
+from llamaloom.models.inspection import read_gguf
+from llamaloom.models.layers import memory_kind
 from llamaloom.models.memory import estimate
 from llamaloom.models.preflight import check_loadable
 from llamaloom.models.progress import Progress
@@ -20,11 +19,8 @@ from llamaloom.native.devices import free_vram, gpus
 from llamaloom.native.model import NativeModel
 from llamaloom.runtime.adapters import AdapterStore
 from llamaloom.runtime.config import LoadConfig
+from llamaloom.runtime.planning import Placement, place
 from llamaloom.runtime.sources import resolve
-
-# The share of free memory that "auto" may plan on, and the fewest rows of logits in a batch.
-HEADROOM = 0.85
-LEAST_OUTPUTS = 64
 
 
 @dataclass(frozen=True)
@@ -51,8 +47,11 @@ class Weights:
         self.config = config
         self.gguf = gguf = read_gguf(resolve(source, on_progress=config.on_progress))
         check_loadable(gguf, vocab_only=config.vocab_only)
-        layers = 0 if config.vocab_only else _gpu_layers(gguf, config)
-        self.native = native = _load(gguf, layers, config)
+        offloads = gpus() and not config.vocab_only
+        self.placement = (
+            place(gguf, config, available_vram(free_vram())) if offloads else Placement(gguf)
+        )
+        self.native = native = _load(self.placement, config)
         self.adapters = AdapterStore(native, config.on_progress)
         self.vocabulary = words = native.vocabulary
         listed = gguf.metadata.get("llamaloom.end_token_ids", ())
@@ -68,7 +67,7 @@ class Weights:
                 trained_context_size=native.trained_context_size or gguf.get("context_length", 0),
                 vocabulary_size=words.size,
                 memory="none" if config.vocab_only else memory_kind(gguf),
-                gpu_layers=layers,
+                gpu_layers=self.placement.gpu_layers,
                 chat_template=template if isinstance(template, str) else None,
                 metadata=MappingProxyType(dict(gguf.metadata)),
             )
@@ -82,21 +81,8 @@ class Weights:
         self.native.close()
 
 
-def _gpu_layers(gguf: GGUFInfo, config: LoadConfig) -> int:
-    """As many as fit leaves room for a context of 4,096 tokens."""
-    every, experts = setting(gguf, "block_count") + 1, config.cpu_experts
-    if not gpus():
-        return 0
-    if config.gpu_layers is not None:
-        return every if config.gpu_layers < 0 else min(config.gpu_layers, every)
-    return fit_gpu_layers(
-        gguf,
-        lambda count: estimate(gguf, gpu_layers=count, outputs=LEAST_OUTPUTS, cpu_experts=experts),
-        vram=int(available_vram(free_vram()) * HEADROOM),
-    )
-
-
-def _load(gguf: GGUFInfo, layers: int, config: LoadConfig) -> NativeModel:
+def _load(placement: Placement, config: LoadConfig) -> NativeModel:
+    gguf, layers, experts = placement.gguf, placement.gpu_layers, placement.cpu_experts
     path = gguf.paths[0]
 
     def report(fraction: float) -> None:
@@ -105,7 +91,7 @@ def _load(gguf: GGUFInfo, layers: int, config: LoadConfig) -> NativeModel:
 
     if config.vocab_only:
         return NativeModel(path, vocab_only=True, gpu_layers=0, on_progress=report)
-    need = estimate(gguf, gpu_layers=layers, cpu_experts=config.cpu_experts)
+    need = estimate(gguf, gpu_layers=layers, cpu_experts=experts)
     with reserve(
         path.name,
         # Mapped weights need not fit: the system reads them again as it must.
@@ -123,7 +109,7 @@ def _load(gguf: GGUFInfo, layers: int, config: LoadConfig) -> NativeModel:
             split_mode=config.split_mode,
             tensor_split=config.tensor_split,
             main_gpu=config.main_gpu,
-            cpu_experts=config.cpu_experts,
+            cpu_experts=experts,
             kernels=config.kernels,
             on_progress=report,
         )

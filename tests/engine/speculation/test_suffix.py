@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llamaloom.engine.speculation.suffix import History, SuffixMatcher
+from llamaloom.engine.speculation.suffix import History, SuffixMatcher, Text
 
 texts = st.lists(st.integers(0, 2), max_size=12)
 
@@ -45,3 +45,21 @@ def test_history_is_bounded():
     for start in range(0, 1000, 10):
         history.add(list(range(start, start + 10)))
     assert 50 <= sum(len(past.tokens) for past in history.generations) <= 100
+
+
+@given(st.lists(st.lists(st.sampled_from([0, 1, 0xD800, 0xDC00]), max_size=4), max_size=12))
+def test_a_text_given_in_pieces_finds_the_first_copy_of_its_longest_repeat(pieces):
+    text = Text()
+    for piece in pieces:
+        text.extend(piece)
+        tokens, (length, end) = text.tokens, text.repeat
+        suffix = tokens[len(tokens) - length :]
+        assert tokens[end - length : end] == suffix
+        assert not length or (end < len(tokens) and not occurs(suffix, tokens[: end - 1]))
+        assert not tokens or not occurs(tokens[-length - 1 :], tokens[:-1])
+
+
+def test_an_id_beyond_the_last_character_is_matched_too():
+    text = Text()
+    text.extend([2_000_000, 5, 2_000_000])
+    assert text.repeat == (1, 1)

@@ -18,6 +18,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from llamaloom.engine.worker import check_may_block
 from llamaloom.host.interrupts import held_interrupts
 from llamaloom.host.promise import Promise
+from llamaloom.host.wakeups import wake
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -157,12 +158,7 @@ async def _wait_async(step: Promise[Any] | Blocking | Await) -> Any:
 async def _outcome(promise: Promise[_T]) -> _T:
     if not promise.done():
         loop, done = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(done.set)
-
-        promise.when_done(wake)
+        promise.when_done(lambda: wake(done.set, loop.call_soon_threadsafe))
         await done.wait()
     return promise.result()
 

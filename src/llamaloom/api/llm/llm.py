@@ -46,7 +46,6 @@ from llamaloom.events import Event
 from llamaloom.host.reservations import available_ram
 from llamaloom.runtime.config import ContextConfig
 from llamaloom.runtime.runtime import Runtime
-from llamaloom.runtime.sizing import slots_for
 from llamaloom.stats import Stats
 
 _T = TypeVar("_T")
@@ -70,7 +69,8 @@ class LLMOptions(ContextOptions, LoadOptions, total=False):
 @dataclass(frozen=True, kw_only=True)
 class _LLMConfig(ContextConfig):
     cache_bytes: int = option(0, checks.integer, 0)
-    sequences: int = option(16, checks.integer, 1, MAX_SEQUENCES)
+    sequences: int = option(0, checks.integer, 1, MAX_SEQUENCES)
+    caches_prefixes: bool = True
     max_queue: int = option(16_384, checks.integer, 0)
     overflow: Shift | None = option(None, shift_policy)
     speculate: Speculate = option("auto", checked_speculate)
@@ -134,9 +134,8 @@ class LLM(_Shared, Resource):
     def __init__(self, source: Source | Model | AsyncModel, **options: Unpack[LLMOptions]) -> None:
         given = check_keywords(options, LLMOptions)
         config = parse(_LLMConfig(cache_bytes=min(_MOST_CACHE_BYTES, available_ram() // 8)), given)
-        with model_for(source, given) as (model, owned):
-            slots = slots_for(model._weights, config.sequences)
-            runtime = Runtime(model._weights, config, slots, config.max_queue, config.cache_bytes)
+        with model_for(source, given, config) as (model, owned):
+            runtime = Runtime(model._weights, config, config.max_queue, config.cache_bytes)
         job, engine = JobConfig(overflow=config.overflow, key=runtime.key), runtime.engine
         defaults = RequestConfig(job=job, speculate=config.speculate)
         self._model = model

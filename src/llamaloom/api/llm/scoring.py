@@ -15,7 +15,6 @@ from llamaloom.api.requests import Requests
 from llamaloom.engine.jobs.branches import Branch, Text, branches, windows
 from llamaloom.engine.jobs.evaluation import Evaluation
 from llamaloom.engine.kv.trie import common_length
-from llamaloom.engine.sampling.sampler import likeliest, log_normaliser
 from llamaloom.errors import ContextOverflowError, InputError
 from llamaloom.vocabulary import Logits
 
@@ -105,8 +104,7 @@ class _Scorer:
         self, branch: Branch, texts: list[Text], readings: list[dict[int, _Reading]]
     ) -> Task[Any]:
         def read(position: int, row: Logits, *_: object) -> None:
-            shift, peak = log_normaliser(row), row.max()
-            top = tuple((i, float(row[i]) - shift) for i in likeliest(row, self._top))
+            (shift, top), peak = workspace.sampler.likeliest(row, self._top), row.max()
             for index in branch.readers[position]:
                 logit = row[texts[index].tokens[position + 1]]
                 readings[index][position] = (float(logit) - shift, bool(logit == peak), top)

@@ -108,7 +108,7 @@ class Context(_Shared[_M], SequenceParent):
         config = checks.parse(ContextConfig(), check_keywords(options, ContextOptions))
         model._check_open()
         self._model = model
-        self._runtime = Runtime(model._weights, config, config.sequences, _QUEUE, cache_bytes=0)
+        self._runtime = Runtime(model._weights, config, _QUEUE, cache_bytes=0)
         self._unopened = [None] * config.sequences
         engine = self._runtime.engine
         super().__init__("context", engine.close, config.on_close, wait=engine.join, parent=model)

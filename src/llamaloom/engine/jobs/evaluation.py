@@ -8,6 +8,7 @@ from typing import Any
 
 from llamaloom.engine.jobs.job import Job, JobConfig, Workspace
 from llamaloom.engine.kv.tape import Tape
+from llamaloom.engine.sampling.batched import Sampled
 from llamaloom.vocabulary import Logits
 
 # Gets an index into the input, the logits after that token, and the tape with its position.
@@ -60,7 +61,7 @@ class Evaluation(Job[Logits | None]):
             positions.append(end - 1)
         return positions
 
-    def consume(self, rows: Logits, draft: list[int]) -> None:
+    def consume(self, rows: Logits, draft: list[int], first: Sampled | None = None) -> None:
         tape = self.tape
         stop = bisect_left(self._indexes, tape.computed - self._offset, self._next)
         for index, row in zip(self._indexes[self._next : stop], rows, strict=False):

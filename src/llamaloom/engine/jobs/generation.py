@@ -10,13 +10,17 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from llamaloom import checks
 from llamaloom.checks import option
 from llamaloom.engine.jobs.job import Job, JobConfig, Workspace
 from llamaloom.engine.jobs.stops import Preamble, StopMatcher
 from llamaloom.engine.kv.tape import Tape
+from llamaloom.engine.sampling.batched import Draw, Sampled
 from llamaloom.engine.sampling.constraint import Constraint
-from llamaloom.engine.sampling.sampler import Choice, Sampling, choose, token_logprob
+from llamaloom.engine.sampling.sampler import Choice, Sampling
 from llamaloom.engine.scheduler import STREAMING_CHUNK
 from llamaloom.errors import GrammarError, InputError
 from llamaloom.events import TokenLogprob
@@ -73,6 +77,9 @@ class Drafter:
     def extend(self, token: int, forced: bool) -> None:
         """One token was added."""
 
+    def catch_up(self) -> None:
+        """Do the work that `reset` and `extend` have put off."""
+
     def stop(self, output: list[int]) -> None:
         """The generation is over."""
 
@@ -111,7 +118,12 @@ class Generation(Job[Outcome]):
         self._certain = False
         self._constraint: Constraint | None = None
         self._asked = False
+        # Once it is known, the mask for the next token.
+        self._masks: list[NDArray[np.bool_] | None] = []
         self._skips_rows = generation.logprobs is None and generation.sampling.processor is None
+        # A user's tape keeps its last row.
+        if self.pooled and generation.logprobs is None and not generation.constraint:
+            self.best = generation.sampling.enough
 
     @property
     def generating(self) -> bool:  # type: ignore[override]
@@ -134,11 +146,34 @@ class Generation(Job[Outcome]):
     def outputs(self, start: int, end: int) -> Sequence[int]:
         return [end - 1] if end == len(self.tape.tokens) else []
 
-    def consume(self, rows: Logits, draft: list[int]) -> None:
+    def meanwhile(self) -> None:
+        if self._count < self._limit:
+            self._mask()
+            if self.drafter:
+                self.drafter.catch_up()
+
+    def draw(self, row: Logits) -> Draw | None:
+        if self._count >= self._limit:
+            return None
+        generation = self.generation
+        return Draw(
+            row,
+            generation.sampling,
+            self.tape.tokens,
+            len(self.output),
+            self.workspace.vocabulary.piece,
+            self._current_constraint(),
+            self._mask(),
+            generation.logprobs,
+            generation.confidence,
+            generation.probabilities,
+        )
+
+    def consume(self, rows: Logits, draft: list[int], first: Sampled | None = None) -> None:
         if len(rows):
             self._rows, self._ahead = deque(rows), deque(draft)
             self._tally("proposed", len(draft))
-            self.advance()
+            self.advance(first)
 
     def draft_limit(self) -> int:
         """The longest draft of which every token could be used."""
@@ -163,7 +198,7 @@ class Generation(Job[Outcome]):
         draft = list(takewhile(lambda token: token not in ends, draft))
         return draft[: self._constraint.allowed_length(draft)] if self._constraint else draft
 
-    def advance(self) -> None:
+    def advance(self, first: Sampled | None = None) -> None:
         """Commit tokens until the job ends, the reader must be waited for, or logits are needed."""
         while not self.done and self._wants_token() and not self._over():
             constraint = self._current_constraint()
@@ -172,10 +207,11 @@ class Generation(Job[Outcome]):
                 self._commit(self._checked_forced(forced[0]), None, forced=True)
             elif self._rows:
                 self._sampled = True
-                self._commit(*self._sample(self._rows[0], constraint), forced=bool(forced))
+                self._commit(*(first or self._sample(self._rows[0])), forced=bool(forced))
             else:
                 self._need_last_logits()
                 return
+            first = None
 
     def end(self) -> None:
         logits = self._rows[0] if self._rows and not self.pooled else None
@@ -236,24 +272,21 @@ class Generation(Job[Outcome]):
             self._constraint, self._asked = self.generation.constraint(), True
         return self._constraint
 
-    def _sample(
-        self, row: Logits, constraint: Constraint | None
-    ) -> tuple[Choice, TokenLogprob | None]:
-        generation = self.generation
-        choice = choose(
-            row,
-            generation.sampling,
-            self.tape.tokens,
-            len(self.output),
-            self.workspace.vocabulary.piece,
-            constraint=constraint,
-            confidence=generation.confidence,
-            probabilities=generation.probabilities,
-        )
-        wanted = generation.logprobs is not None
-        return choice, token_logprob(
-            row, choice.token, generation.logprobs or 0
-        ) if wanted else None
+    def _mask(self) -> NDArray[np.bool_] | None:
+        if not (self.generation.constraint and self.generation.sampling.temperature):
+            return None
+        if not self._masks:
+            constraint = self._current_constraint()
+            self._masks.append(constraint.mask() if constraint else None)
+        return self._masks[0]
+
+    def _sample(self, row: Logits) -> Sampled:
+        draw = self.draw(row)
+        assert draw
+        (sampled,) = self.workspace.sampler.sample([draw])
+        if isinstance(sampled, BaseException):
+            raise sampled
+        return sampled
 
     def _checked_forced(self, token: int) -> Choice:
         generation = self.generation
@@ -293,6 +326,7 @@ class Generation(Job[Outcome]):
         if self._constraint:
             self._constraint.advance(token)
         self._asked = False
+        self._masks.clear()
         if self.drafter:
             self.drafter.extend(token, forced)
         text = self._stops.feed(

@@ -14,6 +14,7 @@ from llamaloom.engine.jobs.mailbox import Mailbox
 from llamaloom.engine.kv.memory import Memory
 from llamaloom.engine.kv.shift import Shift, ranges_to_drop, shift_policy
 from llamaloom.engine.kv.tape import CacheKey, Tape
+from llamaloom.engine.sampling.batched import Draw, Sampled, Sampler
 from llamaloom.errors import ContextOverflowError
 from llamaloom.events import ShiftEvent
 from llamaloom.stats import Stats
@@ -30,6 +31,7 @@ class Workspace:
     vocabulary: Vocabulary
     context_size: int
     stats: Stats = field(default_factory=Stats)
+    sampler: Sampler = field(default_factory=Sampler)
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Job(Generic[_R]):
 
     generating = False
     streaming = False
+    # If not 0, so many of a row's best logits are all that it needs.
+    best = 0
     # The least common prefix, in tokens, for which it waits for another job to compute it.
     patience = 4
 
@@ -114,8 +118,15 @@ class Job(Generic[_R]):
         """The positions in that range whose logits it needs."""
         raise NotImplementedError
 
-    def consume(self, rows: Logits, draft: list[int]) -> None:
-        """Take the logits of a step. They are valid only during this call."""
+    def meanwhile(self) -> None:
+        """Do what need not wait for the logits of the step that is being computed."""
+
+    def draw(self, row: Logits) -> Draw | None:
+        """What to sample from its first row of a step, if anything."""
+        return None
+
+    def consume(self, rows: Logits, draft: list[int], first: Sampled | None = None) -> None:
+        """Take the logits of a step, which are valid only during this call, and what was drawn."""
         raise NotImplementedError
 
     def end(self) -> None:

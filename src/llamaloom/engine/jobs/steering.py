@@ -11,6 +11,7 @@ import time
 from typing import NamedTuple
 
 from llamaloom.engine.jobs.generation import Generation
+from llamaloom.engine.sampling.batched import Sampled
 from llamaloom.engine.sampling.sampler import Choice
 from llamaloom.events import TokenLogprob
 from llamaloom.vocabulary import Logits
@@ -65,11 +66,11 @@ class Steering(Generation):
             self._settle_last()
             self._restart_drafter()
 
-    def consume(self, rows: Logits, draft: list[int]) -> None:
+    def consume(self, rows: Logits, draft: list[int], first: Sampled | None = None) -> None:
         if len(rows) and not self._sampled:
             self.tape.logits = rows[0].copy()
             self._expect_rollback()
-        super().consume(rows.copy(), draft)
+        super().consume(rows.copy(), draft, first)
 
     def end(self) -> None:
         try:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from llamaloom.engine.kv.memory import Memory
 from llamaloom.engine.kv.recurrence import Recurrence
 from llamaloom.engine.kv.tape import CacheKey, Tape
-from llamaloom.engine.kv.trie import Trie, common_length
+from llamaloom.engine.kv.trie import Trie
 
 _WORTH_PARKING = 16
 # Without this bound, a bulk job's rows would fill host memory, and slow every step that trims it.
@@ -44,15 +44,21 @@ class PrefixCache:
         self._byte_limit = byte_limit
         self._tries: dict[CacheKey, Trie[Tape]] = {}
 
-    def find(self, key: CacheKey, tokens: list[int], running: Iterable[Tape] = ()) -> Hit:
-        """The best source, cached or running, for the state of `tokens`."""
+    def find(
+        self, key: CacheKey, tokens: list[int], running: Iterable[tuple[int, Tape]] = ()
+    ) -> Hit:
+        """The best source for the state of `tokens`.
+
+        `running` gives other tapes, each with the length that it has in common, longest first.
+        """
         best, length, worth, branch = None, 0, 0.0, 0
-        for tape in running:
-            if tape.key == key:
-                common = min(common_length(tape.tokens, tokens), tape.exact)
-                branch = max(branch, common)
-                if common > length and (reach := self._memory.reachable(tape, common)) > length:
-                    best, length, worth = tape, reach, reach
+        for common, tape in running:
+            if common <= length:
+                break
+            common = min(common, tape.exact)
+            branch = max(branch, common)
+            if common > length and (reach := self._memory.reachable(tape, common)) > length:
+                best, length, worth = tape, reach, reach
         shared = length
         for common, tape in self._tries[key].matches(tokens) if key in self._tries else ():
             branch = max(branch, common)
@@ -91,10 +97,10 @@ class PrefixCache:
         tape = next((tape for tape in idle if not (cheap and self._worth_keeping(tape))), None)
         if tape is None:
             return False
-        if self._byte_limit and self._worth_keeping(tape):
+        if self._worth_keeping(tape) and self._memory.parks_within(tape, self._byte_limit):
             tape.awaited |= self.recurrence.active
             self._memory.park(tape)
-        else:
+        if not tape.parked:
             self._drop(tape)
         self._trim(keep=keep)
         return True

@@ -1,14 +1,17 @@
 """Every change to the state behind a tape, kept in step with the ledger.
 
 Nothing here computes. Where state cannot be kept, `computed` falls, and the next step replays.
+That is also the answer to any failure of the backend, such as a `MemoryError` on the host.
 """
 
 from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from llamaloom.engine.backend import Backend
 from llamaloom.engine.kv.checkpoints import Checkpoint, nearest, with_added
@@ -16,7 +19,9 @@ from llamaloom.engine.kv.ledger import Ledger
 from llamaloom.engine.kv.shift import Range
 from llamaloom.engine.kv.tape import Parked, Tape
 
+_T = TypeVar("_T")
 _GROWTH = 1.5
+_logger = logging.getLogger("llamaloom")
 
 
 class Memory:
@@ -27,6 +32,9 @@ class Memory:
         self.ledger = Ledger()
         self.residents: dict[int, Tape] = {}
         self.rewinds = not (backend.recurrent or backend.window)
+        # The cells to count on: the pool's limit, or its size since it last failed to grow.
+        self.ceiling = backend.pool_size
+        self._uncleared: set[int] = set()
         self._free = list(range(backend.slots))
         self._clock = itertools.count(1)
 
@@ -42,12 +50,20 @@ class Memory:
     def reserve(self, cells: int) -> bool:
         """Whether `cells` are free, after growing the pool if it may still grow."""
         backend = self.backend
-        if cells > self.spare_cells() and backend.cells < backend.pool_size:
+        if cells > self.spare_cells() and backend.cells < self.ceiling:
             wanted = max(self.ledger.used + cells, int(backend.cells * _GROWTH))
-            if not backend.grow(wanted):
+            if not self._attempt(backend.grow, wanted):
                 for tape in self.residents.values():
                     self.rewind(tape, 0)
+            if backend.cells < min(wanted, backend.pool_size):
+                self.ceiling = backend.cells
         return cells <= self.spare_cells()
+
+    def sweep(self) -> None:
+        """Empty the slots that the backend failed to empty, or raise its error."""
+        for slot in list(self._uncleared):
+            self.backend.clear(slot)
+            self._uncleared.remove(slot)
 
     def touch(self, tape: Tape) -> None:
         """Make `tape` the most recently used."""
@@ -62,15 +78,24 @@ class Memory:
         fits = parked is not None and self.reserve(parked.length)
         slot = self._take_slot(tape)
         wanted, tape.computed = tape.computed, 0
-        if parked and fits and self.backend.load(slot, parked.state, parked.length):
-            self.advance(tape, parked.length)
+        if parked and fits:
+            if self._attempt(self.backend.load, slot, parked.state, parked.length):
+                self.advance(tape, parked.length)
+            else:
+                self._clear(slot)
         self.rewind(tape, min(wanted, tape.computed))
 
     def park(self, tape: Tape) -> None:
         """Move the state of `tape` to host memory, which frees its slot and cells."""
         if tape.slot is not None:
-            tape.parked = self.snapshot(tape)
+            tape.parked = self._attempt(self.snapshot, tape)
             self._leave_slot(tape)
+            self.rewind(tape, tape.computed if tape.parked else 0)
+
+    def parks_within(self, tape: Tape, limit: int) -> bool:
+        """Whether the state of a resident tape would take at most `limit` bytes of host memory."""
+        size = self._attempt(self.backend.saved_size, tape.slot)
+        return size is not None and size <= limit
 
     def release(self, tape: Tape) -> None:
         """Drop the state of `tape`. Its tokens stay."""
@@ -95,8 +120,10 @@ class Memory:
         target.checkpoints, target.shifted_from = source.checkpoints, source.shifted_from
         if source.slot is not None:
             slot = self._take_slot(target)
-            self.backend.copy(source.slot, slot)
             self.ledger.copy(source.slot, slot)
+            if not self._succeeds(self.backend.copy, source.slot, slot):
+                length = 0
+                self._clear(slot)
         self.touch(source)
         self.rewind(target, length)
 
@@ -114,7 +141,7 @@ class Memory:
         """The positions that `rewind` would keep."""
         if self.rewinds or length >= tape.computed:
             return min(length, tape.computed)
-        if tape.slot is not None and self.backend.can_truncate(tape.slot, length):
+        if tape.slot is not None and self._attempt(self.backend.can_truncate, tape.slot, length):
             return length
         if tape.parked and not self.may_stick(tape.parked.length):
             return length
@@ -149,12 +176,15 @@ class Memory:
             last = self.point(tape)
         elif logits is None:
             return
-        tape.checkpoints = with_added(tape.checkpoints, last._replace(logits=logits), tape.limits)
+        if last:
+            tape.checkpoints = with_added(
+                tape.checkpoints, last._replace(logits=logits), tape.limits
+            )
 
-    def point(self, tape: Tape) -> Checkpoint:
-        """The part of the state that cannot rewind."""
-        assert tape.slot is not None
-        return Checkpoint(tape.computed, self.backend.save(tape.slot, partial=True))
+    def point(self, tape: Tape) -> Checkpoint | None:
+        """The part of the state that cannot rewind, if it can be had."""
+        state = self._attempt(self.backend.save, tape.slot, partial=True)
+        return None if state is None else Checkpoint(tape.computed, state)
 
     def erase(self, tape: Tape, ranges: Sequence[Range], *, shift: bool = False) -> None:
         """Remove ranges that are in order. With `shift`, later cells are moved if they can be."""
@@ -178,8 +208,12 @@ class Memory:
         tape.tokens = tokens
         tape.logits = last.logits if last and last.length == len(tokens) else None
 
+    def can_shift(self, tape: Tape) -> bool:
+        """Whether the backend could move the cells of `tape`."""
+        return tape.slot is not None and bool(self._attempt(self.backend.can_shift, tape.slot))
+
     def _movable(self, tape: Tape, start: int) -> bool:
-        if tape.slot is None or not self.backend.can_shift(tape.slot):
+        if tape.slot is None or not self.can_shift(tape):
             return False
         # Positions belong to cells, so a shift would also move every tape that shares them.
         if (shared := self.ledger.shared_length(tape.slot)) > start:
@@ -194,7 +228,9 @@ class Memory:
     def _shift(self, tape: Tape, ranges: Sequence[Range]) -> None:
         assert tape.slot is not None
         for start, end in reversed(ranges):
-            self.backend.shift(tape.slot, start, end)
+            if not self._succeeds(self.backend.shift, tape.slot, start, end):
+                self.rewind(tape, 0)
+                return
             tape.computed -= end - start
         self.ledger.truncate(tape.slot, tape.computed)
         first = ranges[0][0]
@@ -203,15 +239,35 @@ class Memory:
         tape.undo = None
 
     def _cut(self, tape: Tape, slot: int, length: int) -> int:
-        if length and not self.backend.truncate(slot, length):
+        if length and not self._attempt(self.backend.truncate, slot, length):
             undo = [tape.undo] if tape.undo else []
             point = nearest(sorted([*tape.checkpoints, *undo], key=lambda p: p.length), length)
-            restored = point and self.backend.load(slot, point.state, point.length, partial=True)
+            load = self.backend.load
+            restored = point and self._attempt(load, slot, point.state, point.length, partial=True)
             length = point.length if point and restored else 0
-        if not length:
-            self.backend.clear(slot)
-        self.ledger.truncate(slot, length)
+        if length:
+            self.ledger.truncate(slot, length)
+        else:
+            self._clear(slot)
         return length
+
+    def _clear(self, slot: int) -> None:
+        self.ledger.truncate(slot, 0)
+        self._uncleared.add(slot)
+        self._succeeds(self.sweep)
+
+    def _attempt(self, method: Callable[..., _T], *args: Any, **keywords: Any) -> _T | None:
+        """What the method returns, or None if it fails."""
+        try:
+            if self._uncleared:
+                self.sweep()
+            return method(*args, **keywords)
+        except Exception as error:
+            _logger.warning("Some state may have to be computed again, after %r.", error)
+            return None
+
+    def _succeeds(self, method: Callable[..., object], *args: Any) -> bool:
+        return self._attempt(lambda: [method(*args)]) is not None
 
     def _take_slot(self, tape: Tape) -> int:
         slot = tape.slot = heapq.heappop(self._free)
@@ -220,8 +276,7 @@ class Memory:
 
     def _leave_slot(self, tape: Tape) -> None:
         if (slot := tape.slot) is not None:
-            self.backend.clear(slot)
-            self.ledger.truncate(slot, 0)
+            self._clear(slot)
             del self.residents[slot]
             heapq.heappush(self._free, slot)
             tape.slot = None

@@ -12,6 +12,8 @@ _V = TypeVar("_V")
 
 def common_length(a: list[int], b: list[int]) -> int:
     """The length of the longest common prefix."""
+    if a == b:
+        return len(a)
     low, high = 0, min(len(a), len(b))
     # Halving compares whole slices in C, which beats a Python loop over the tokens.
     while low < high:

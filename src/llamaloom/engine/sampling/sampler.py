@@ -69,6 +69,23 @@ class Sampling:
     banned: tuple[int, ...] = ()
     processor: LogitsProcessor | None = None
 
+    @property
+    def counts(self) -> tuple[float, float, float] | None:
+        """The repeat, presence and frequency penalties, unless all are off."""
+        counts = (self.repeat_penalty, self.presence_penalty, self.frequency_penalty)
+        return None if counts == (1.0, 0.0, 0.0) else counts
+
+    @property
+    def adjusts(self) -> bool:
+        """Whether it changes any logit, other than by a ban."""
+        return bool(self.counts or self.dry or self.bias or self.processor)
+
+    @property
+    def enough(self) -> int:
+        """How many of a row's best logits decide the token, or 0 if it takes them all."""
+        best = self.top_k if self.temperature else 1
+        return best + len(self.banned) if best and not self.adjusts else 0
+
     def seeded(self) -> Sampling:
         """With a seed drawn afresh, unless it has one. 53 bits survive JSON."""
         return replace(self, seed=secrets.randbits(53)) if self.seed is None else self
@@ -94,18 +111,44 @@ def choose(
     probabilities: bool = False,
 ) -> Choice:
     """Pick output number `position`, which follows `tokens`. `raw` is left as it is."""
-    logits = _adjusted(raw, options, tokens, position, piece)
+    return choose_adjusted(
+        raw,
+        adjusted(raw, options, tokens, position, piece),
+        options,
+        position,
+        constraint=constraint,
+        confidence=confidence,
+        probabilities=probabilities,
+    )
+
+
+def choose_adjusted(
+    raw: Logits,
+    logits: Logits,
+    options: Sampling,
+    position: int,
+    *,
+    constraint: Constraint | None,
+    mask: NDArray[np.bool_] | None = None,
+    confidence: bool,
+    probabilities: bool,
+) -> Choice:
+    """`choose`, given what `adjusted` made of `raw`, and the constraint's mask if it is known."""
+    if options.banned:
+        logits = logits.copy()
+        logits[list(options.banned)] = -np.inf
     greedy = options.temperature == 0
     plain = greedy and not (confidence or probabilities)
     best = int(logits.argmax())
     # The best token usually passes, and asking about one costs far less than a mask.
-    mask = constraint.mask() if constraint and not (plain and constraint.allows(best)) else None
+    if mask is None and constraint and not (plain and constraint.allows(best)):
+        mask = constraint.mask()
     if mask is not None:
         logits = np.where(mask, logits, np.float32(-np.inf))
         best = int(logits.argmax())
     _check_best(float(logits[best]), raw, constrained=mask is not None)
     if plain:
-        return Choice(_joined(best, logits, constraint))
+        return Choice(joined(best, logits, (), constraint))
     if greedy:
         ids = np.flatnonzero(logits > -np.inf)
         weights, token = _softmax(logits[ids]), best
@@ -113,11 +156,11 @@ def choose(
         ids = _candidates(logits, options, position)
         weights = _softmax(logits[ids], options.temperature)
         cumulative = weights.cumsum()
-        draw = _uniform(options.seed, position, "token") * cumulative[-1]
+        draw = uniform(options.seed, position, "token") * cumulative[-1]
         token = int(ids[cumulative.searchsorted(draw, side="right")])
     order = np.argsort(-weights, kind="stable") if probabilities else None
     return Choice(
-        _joined(token, logits, constraint),
+        joined(token, logits, (), constraint),
         float(weights[ids.searchsorted(token)]) if confidence else None,
         None
         if order is None
@@ -134,33 +177,35 @@ def log_normaliser(raw: Logits) -> float:
 
 def token_logprob(raw: Logits, token: int, top: int) -> TokenLogprob:
     """The raw log-probabilities of `token` and of the `top` likeliest tokens."""
-    shift = log_normaliser(raw)
-    best = tuple((i, float(raw[i]) - shift) for i in likeliest(raw, top))
+    shift, best = likeliest(raw, top)
     return TokenLogprob(token, float(raw[token]) - shift, best)
 
 
-def likeliest(raw: Logits, count: int) -> list[int]:
-    """The `count` tokens with the highest logits, best first."""
-    return list(map(int, _best(raw, count))) if count else []
+def likeliest(raw: Logits, count: int) -> tuple[float, tuple[tuple[int, float], ...]]:
+    """`log_normaliser`, and the `count` likeliest ids with their log-probabilities, best first."""
+    shift = log_normaliser(raw)
+    return shift, tuple(
+        (int(i), float(raw[i]) - shift) for i in (_best(raw, count) if count else ())
+    )
 
 
-def _joined(token: int, logits: Logits, constraint: Constraint | None) -> int:
+def joined(token: int, logits: Logits, banned: Sequence[int], constraint: Constraint | None) -> int:
+    """The token that the constraint would have in the place of `token`, unless that is banned."""
     join = getattr(constraint, "joined", None)
     longer: int = join(token) if join else token
-    return longer if logits[longer] > -np.inf else token
+    return longer if logits[longer] > -np.inf and longer not in banned else token
 
 
-def _adjusted(
+def adjusted(
     raw: Logits, options: Sampling, tokens: list[int], position: int, piece: Callable[[int], bytes]
 ) -> Logits:
-    counts = (options.repeat_penalty, options.presence_penalty, options.frequency_penalty)
-    penalised = counts != (1.0, 0.0, 0.0)
-    if not (penalised or options.dry or options.bias or options.banned or options.processor):
+    """A copy of `raw` after the bias, the penalties and the processor; without them, `raw`."""
+    if not options.adjusts:
         return raw
     logits = raw.copy()
     if options.bias and (bias := options.bias()):
         logits[list(bias)] += np.fromiter(bias.values(), np.float32)
-    if penalised:
+    if counts := options.counts:
         window = position if options.penalty_window == "output" else options.penalty_window
         recent = tokens[max(0, len(tokens) - window) :]
         penalise_counts(
@@ -174,8 +219,6 @@ def _adjusted(
                 f"logits_processor returned the shape {np.shape(given)}, not {raw.shape}."
             )
         logits = np.array(given, np.float32)
-    for token in options.banned:
-        logits[token] = -np.inf
     return logits
 
 
@@ -197,13 +240,18 @@ def _candidates(logits: Logits, options: Sampling, position: int) -> _Ids:
     The ids come back in order, so rounding that swaps two close tokens does not move the draw.
     """
     limited = 0 < options.top_k < len(logits)
-    ids = _best(logits, options.top_k) if limited else np.arange(len(logits))
+    if logits.min() == -np.inf:
+        # Partitioning is at its slowest among equal values, and a grammar leaves little else.
+        ids = np.flatnonzero(logits > -np.inf)
+        ids = ids[_best(logits[ids], options.top_k)] if limited else ids
+    else:
+        ids = _best(logits, options.top_k) if limited else np.arange(len(logits))
     if options.top_p < 1:
         ids = ids[_nucleus(_softmax(logits[ids]), options.top_p)]
     values = logits[ids]
     floor = values.max() + math.log(options.min_p) if options.min_p else -np.inf
-    ids = ids[(values >= floor) & (values > -np.inf)]
-    if options.xtc and _uniform(options.seed, position, "xtc") < options.xtc.probability:
+    ids = ids[values >= floor]
+    if options.xtc and uniform(options.seed, position, "xtc") < options.xtc.probability:
         weights = _softmax(logits[ids])
         likely = weights[weights >= options.xtc.threshold]
         if len(likely) > 1:
@@ -220,8 +268,9 @@ def _nucleus(weights: _Floats, mass: float) -> _Ids:
 
 def _best(logits: Logits, count: int) -> _Ids:
     count = min(count, len(logits))
-    ids = np.argpartition(logits, -count)[-count:]
-    return ids[np.lexsort((ids, -logits[ids]))]
+    # Of equal logits, the lower ids are taken.
+    ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    return ids[np.argsort(-logits[ids], kind="stable")[:count]]
 
 
 def _softmax(logits: Logits, temperature: float = 1.0) -> _Floats:
@@ -230,6 +279,7 @@ def _softmax(logits: Logits, temperature: float = 1.0) -> _Floats:
     return np.asarray(weights, np.float64)
 
 
-def _uniform(seed: int | None, position: int, purpose: str) -> float:
+def uniform(seed: int | None, position: int, purpose: str) -> float:
+    """The random number, from 0 up to 1, of one output position."""
     digest = hashlib.blake2b(f"{seed} {position} {purpose}".encode(), digest_size=6).digest()
     return int.from_bytes(digest, "little") / (1 << 48)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
@@ -10,13 +11,14 @@ from llamaloom.engine.kv.checkpoints import Checkpoints
 from llamaloom.engine.kv.memory import Memory
 from llamaloom.engine.kv.tape import CacheKey, Tape
 from llamaloom.engine.kv.trie import common_length
-from llamaloom.engine.sampling.sampler import log_normaliser
+from llamaloom.engine.sampling.batched import Sampler
 from llamaloom.engine.speculation.throttle import StepCosts
 from llamaloom.native.batch import Span
 from llamaloom.vocabulary import Logits
 
 Decode = Callable[[Backend, Sequence[Span]], tuple[Logits | None, float]]
 _CHECKPOINTS = Checkpoints(max_count=2)
+_logger = logging.getLogger("llamaloom")
 
 
 class DraftModel:
@@ -43,16 +45,30 @@ class DraftModel:
         self._vocabulary_size = vocabulary_size
         self._target_size = target_size
         self._floor = math.log(confidence) if confidence else -math.inf
+        self._sampler = Sampler()
         self._tapes: dict[Hashable, Tape] = {}
 
     def forget(self, owner: Hashable) -> None:
         """The owner has ended. Its state stays, for a later one with the same prefix."""
         self._tapes.pop(owner, None)
+        self.memory.ceiling = self.memory.backend.pool_size
 
     def draft(
         self, wishes: Mapping[Hashable, tuple[Tape, int]], decode: Decode
     ) -> dict[Hashable, list[int]]:
-        """For each owner, up to so many tokens that follow its tape."""
+        """For each owner, up to so many tokens that follow its tape; none if the model fails."""
+        try:
+            return self._draft(wishes, decode)
+        except Exception as error:
+            _logger.warning("The draft model failed, and drafts nothing in this step: %r.", error)
+            # A failed batch leaves some of its rows in memory.
+            for tape in list(self.memory.residents.values()):
+                self.memory.release(tape)
+            return {owner: [] for owner in wishes}
+
+    def _draft(
+        self, wishes: Mapping[Hashable, tuple[Tape, int]], decode: Decode
+    ) -> dict[Hashable, list[int]]:
         drafts: dict[Hashable, list[int]] = {owner: [] for owner in wishes}
         active: dict[Hashable, Tape] = {}
         for owner, (target, _) in wishes.items():
@@ -63,7 +79,9 @@ class DraftModel:
         while active and (rows := self._step(active, decode)) is not None:
             for owner, row in rows.items():
                 token = int(row[: self._target_size].argmax())
-                sure = math.isfinite(row[token]) and row[token] - log_normaliser(row) >= self._floor
+                sure = math.isfinite(best := row[token]) and (
+                    best - self._sampler.likeliest(row, 0)[0] >= self._floor
+                )
                 tape, draft = active.pop(owner), drafts[owner]
                 if sure:
                     if not draft:
@@ -107,6 +125,7 @@ class DraftModel:
                 spans.append(Span(tape.slot, start, tape.tokens[start:end], outputs))
                 owners += [owner] * len(outputs)
                 room -= count
+        memory.sweep()
         rows, seconds = decode(memory.backend, spans)
         if rows is None:
             self._evict(active)

@@ -75,7 +75,7 @@ class AutoDrafter(Drafter):
     """The built-in predictors.
 
     It learns from every token whether a draft would have been right, so declining to draft
-    costs no knowledge.
+    costs no knowledge. Unless it is asked for a draft, that waits for `catch_up`.
     """
 
     def __init__(self, history: Callable[[], History], rates: HitRates, style: object) -> None:
@@ -86,12 +86,23 @@ class AutoDrafter(Drafter):
         self._matcher: SuffixMatcher | None = None
         self._tokens: list[int] = []
         self._expected: list[int] = []
+        # Tokens that the matcher has yet to see, each with whether it was forced.
+        self._unseen: list[tuple[int, bool]] = []
+        self._match: Match | None = None
+
+    @property
+    def astray(self) -> bool:
+        """Whether the last token is not the one that it would have drafted."""
+        if self._match is None or len(self._unseen) != 1:
+            return False
+        return not self._match.length or self._match.continuation(1) != [self._unseen[0][0]]
 
     def reset(self, tokens: list[int]) -> None:
         if self._history is None:
             self._history = self._find_history()
         # Built on first use, so that a request in the queue costs no time or memory.
         self._matcher, self._tokens, self._expected = None, list(tokens), []
+        self._unseen, self._match = [], None
 
     def extend(self, token: int, forced: bool) -> None:
         if self._expected:
@@ -100,12 +111,12 @@ class AutoDrafter(Drafter):
             self._expected = self._expected if hit else []
         if forced and self._matcher is None:
             self._tokens.append(token)
-            return
-        matcher = self._built()
-        if not forced and (match := matcher.match()).length:
-            kind, _ = self._kind(match, 0)
-            self._rates.observe(kind, match.continuation(1) == [token])
-        matcher.extend([token])
+        else:
+            self._unseen.append((token, forced))
+            self._built()
+
+    def catch_up(self) -> None:
+        self._latest()
 
     def stop(self, output: list[int]) -> None:
         if output and self._history is not None:
@@ -123,7 +134,7 @@ class AutoDrafter(Drafter):
 
     def suffix_draft(self, limit: int) -> tuple[list[int], list[float]]:
         """What followed the longest match, and the chance that it is right up to each token."""
-        if not (match := self._built().match()).length:
+        if not (match := self._latest()).length:
             return [], []
         draft = match.continuation(min(limit, _LONGEST_DRAFT))
         chance, chances = 1.0, []
@@ -133,6 +144,17 @@ class AutoDrafter(Drafter):
                 break
             chances.append(chance)
         return draft[: len(chances)], chances
+
+    def _latest(self) -> Match:
+        matcher = self._built()
+        match = self._match or matcher.match()
+        for token, forced in self._unseen:
+            if match.length and not forced:
+                self._rates.observe(self._kind(match, 0)[0], match.continuation(1) == [token])
+            matcher.extend([token])
+            match = matcher.match()
+        self._unseen, self._match = [], match
+        return match
 
     def _built(self) -> SuffixMatcher:
         if self._matcher is None:

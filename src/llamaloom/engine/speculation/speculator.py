@@ -6,16 +6,19 @@ import time
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
+from llamaloom.engine.decoder import Decoder
 from llamaloom.engine.jobs.generation import Generation, GenerationConfig
 from llamaloom.engine.kv.memory import Memory
 from llamaloom.engine.kv.tape import Tape
-from llamaloom.engine.speculation.draft_model import Decode, DraftModel
+from llamaloom.engine.speculation.draft_model import DraftModel
 from llamaloom.engine.speculation.drafters import AutoDrafter, UserDrafter
 from llamaloom.engine.speculation.suffix import History
 from llamaloom.engine.speculation.throttle import HOPEFUL_SLOPE, HitRates, Throttle
 
 _HISTORIES = 16
 _LONGEST_MODEL_DRAFT = 12
+# From so many requests on, asking each for a draft would take a good part of a fast step.
+_CROWD = 8
 
 
 class Speculator:
@@ -41,11 +44,12 @@ class Speculator:
         self._histories.clear()
 
     def propose(
-        self, jobs: Sequence[Generation], rows: int, room: int, decode: Decode
+        self, jobs: Sequence[Generation], rows: int, room: int, decoder: Decoder
     ) -> dict[Generation, list[int]]:
         """Drafts for `jobs`, which each get a token from a batch of `rows` with `room` to spare."""
         drafts: dict[Generation, list[int]] = {}
         offers: dict[Generation, tuple[list[int] | None, list[float]]] = {}
+        crowded = len(jobs) >= _CROWD and not self.model
         for index, job in enumerate(jobs):
             if (limit := min(job.draft_limit(), room)) <= 0:
                 continue
@@ -57,13 +61,13 @@ class Speculator:
                 if draft:
                     drafts[job] = draft
                     room, rows = room - len(draft), rows + len(draft)
-                elif isinstance(job.drafter, AutoDrafter):
+                elif isinstance(job.drafter, AutoDrafter) and not (crowded and job.drafter.astray):
                     offers[job] = self._offer(job, job.drafter, limit)
             except BaseException as error:
                 job.fail(error)
         offers = {job: offer for job, offer in offers.items() if offer[1]}
         if offers and room:
-            drafts.update(self._worthwhile(offers, len(jobs), rows, room, decode))
+            drafts.update(self._worthwhile(offers, len(jobs), rows, room, decoder))
         return drafts
 
     def guard(self, tape: Tape) -> None:
@@ -101,17 +105,22 @@ class Speculator:
         requests: int,
         rows: int,
         room: int,
-        decode: Decode,
+        decoder: Decoder,
     ) -> dict[Generation, list[int]]:
         unmade = [draft is None for draft, _ in offers.values()]
         chances = [chances for _, chances in offers.values()]
         costly = self._memory.backend.recurrent or any(unmade)
+        reshape = decoder.reshape_seconds
+
+        def extra(lengths: Sequence[int]) -> float:
+            return reshape + (self._extra(lengths, chances, unmade) if costly else 0.0)
+
         lengths = self.throttle.lengths(
             chances,
             requests=requests,
             rows=rows,
             room=room,
-            extra=(lambda lengths: self._extra(lengths, chances, unmade)) if costly else None,
+            extra=extra,
         )
         drafts: dict[Generation, list[int]] = {}
         wishes: dict[Hashable, tuple[Tape, int]] = {}
@@ -121,7 +130,7 @@ class Speculator:
             elif length:
                 wishes[job] = (job.tape, length)
         if self.model and wishes:
-            made = self.model.draft(wishes, decode)
+            made = self.model.draft(wishes, decoder.decode)
             for job in offers:
                 if job in made and isinstance(job.drafter, AutoDrafter):
                     drafts[job] = job.usable(made[job])

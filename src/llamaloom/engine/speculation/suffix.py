@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from array import array
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ _HISTORY_TOKENS = 16_384
 # After a copy this long breaks off, it is looked for again within so many tokens on either side.
 _LONG_COPY = 8
 _DETOUR = 12
+_UTF_32 = f"utf-32-{sys.byteorder[0]}e"
 
 
 class Match(NamedTuple):
@@ -29,6 +32,50 @@ class Match(NamedTuple):
             return tokens[: tokens.index(_SEPARATOR)] if _SEPARATOR in tokens else tokens
         # A copy that runs into the end of the text is a loop, and goes round again.
         return (tokens * -(-limit // len(tokens)))[:limit] if tokens else []
+
+
+class Text:
+    """Tokens, and the longest of their suffixes that also occurs earlier.
+
+    They are searched as a string with a character for each, so a prompt needs no index.
+    """
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        # The length of that suffix, and where its first copy ends.
+        self.repeat = (0, 0)
+        self._text = ""
+
+    def extend(self, tokens: list[int]) -> None:
+        """Append `tokens`."""
+        length, end = self.repeat
+        self.tokens += tokens
+        self._text += _characters(tokens)
+        if length and self.tokens[end : end + len(tokens)] == tokens:
+            self.repeat = (length + len(tokens), end + len(tokens))
+        elif tokens:
+            self.repeat = self._search(min(length + len(tokens), len(self.tokens) - 1))
+
+    def _search(self, most: int) -> tuple[int, int]:
+        """Most repeats are short, so the length doubles until it is too long, then bisects."""
+        text, low, start = self._text, 0, 0
+        while low < most:
+            length = min(2 * low + 1, (low + most + 1) // 2)
+            # The first copy of a longer suffix ends no earlier than that of a shorter one.
+            found = text.find(text[-length:], max(0, start + low - length), -1)
+            if found < 0:
+                most = length - 1
+            else:
+                low, start = length, found
+        return low, start + low
+
+
+def _characters(tokens: list[int]) -> str:
+    try:
+        return array("I", tokens).tobytes().decode(_UTF_32, "surrogatepass")
+    except UnicodeDecodeError:
+        # Ids that share a character can only make a draft wrong.
+        return _characters([token % sys.maxunicode for token in tokens])
 
 
 class Automaton:
@@ -58,11 +105,6 @@ class Automaton:
             if state >= 0:
                 link[new] = self._split(state, token)
             self._last = new
-
-    def repeat(self) -> tuple[int, int]:
-        """The length of the longest suffix that also occurs earlier, and where that copy ends."""
-        state = max(0, self._link[self._last])
-        return self._length[state], self._end[state]
 
     def follow(self, state: int, length: int, token: int) -> tuple[int, int, int]:
         """Extend another text's longest match by `token`: the new state, length and end."""
@@ -111,7 +153,7 @@ class SuffixMatcher:
     """Follows one growing text."""
 
     def __init__(self, history: History) -> None:
-        self._own = Automaton()
+        self._own = Text()
         self._cursors = [(past, (0, 0, 0)) for past in history.generations]
         # The end of the last long copy in its source, and in the text.
         self._copy: tuple[int, int] | None = None
@@ -119,7 +161,7 @@ class SuffixMatcher:
     def extend(self, tokens: list[int], *, output: bool = True) -> None:
         """Append to the text. Only output is looked for in the history."""
         self._own.extend(tokens)
-        length, end = self._own.repeat()
+        length, end = self._own.repeat
         if output and length >= _LONG_COPY:
             self._copy = (end, len(self._own.tokens))
         for token in tokens if output else ():
@@ -127,7 +169,7 @@ class SuffixMatcher:
 
     def match(self) -> Match:
         """The longest match; on a tie, the one in this text."""
-        length, end = self._own.repeat()
+        length, end = self._own.repeat
         best = Match(length, self._own.tokens, end, False)
         for past, (_, length, end) in self._cursors:
             if length > best.length and past.tokens[end] != _SEPARATOR:

@@ -54,6 +54,7 @@ def build(
             for name, own in sets.items()
         }
         plug = [pool.submit(compiled, c, AVX2) for c in exports.parent.glob("*.c") if c != exports]
+        plug += [pool.submit(compiled, c, AVX2) for c in FOLDER.glob("sampling/*.c")]
         built = {
             name: job.result()
             for name, job in loops.items()

@@ -1,0 +1,105 @@
+"""What a context will be made with and what it will take, known before the weights are loaded."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from llamaloom.engine.profile import CPU, GPU, Profile
+from llamaloom.models.fitting import fit_gpu_layers
+from llamaloom.models.inspection import GGUFInfo
+from llamaloom.models.layers import OWN_CACHES, memory_kind, setting
+from llamaloom.models.memory import MemoryEstimate, dominant_type, estimate
+from llamaloom.native.context import MAX_SLOTS, ContextParams
+from llamaloom.runtime.config import ContextConfig, LoadConfig
+
+# The share of free memory that "auto" may plan on, and the fewest rows of logits in a batch.
+HEADROOM = 0.85
+_LEAST_OUTPUTS = 64
+# Layers go to a GPU only as far as they leave room for a context of this size.
+USEFUL_CONTEXT = 4096
+# Its graph aborts on a batch of several sequences.
+_LONE_SEQUENCES = ("plamo2",)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The last `gpu_layers` are on the GPU, but for the experts of the first `cpu_experts`."""
+
+    gguf: GGUFInfo
+    gpu_layers: int = 0
+    cpu_experts: int = 0
+
+    @property
+    def profile(self) -> Profile:
+        """The defaults that suit it."""
+        return GPU if self.gpu_layers else CPU
+
+    def params(self, config: ContextConfig) -> ContextParams:
+        """All but the pool's size. What `config` leaves open gets the profile's least value."""
+        gguf, profile = self.gguf, self.profile
+        sequences = config.sequences or profile.sequences[-1]
+        own_caches = gguf.architecture in OWN_CACHES
+        # On other memory, every slot has a fixed cost.
+        cheap = memory_kind(gguf) == "attention" and not own_caches
+        spare = max(16, sequences) if cheap else max(2, sequences // 4)
+        slots = min(MAX_SLOTS, sequences + spare if config.caches_prefixes else sequences)
+        key_type, value_type = (
+            dominant_type(gguf) if kind == "dominant" else kind
+            for kind in (config.key_type, config.value_type)
+        )
+        # Any work on the CPU is done before a batch's launch returns.
+        on_gpu = self.gpu_layers > setting(gguf, "block_count") and not self.cpu_experts
+        return ContextParams(
+            pool_size=0,
+            cells=0,
+            slots=slots,
+            batch_size=config.batch_size or profile.batch_sizes[-1],
+            outputs=max(slots, _LEAST_OUTPUTS, sequences * profile.outputs_per_sequence),
+            flash_attention=config.flash_attention,
+            key_type=key_type,
+            value_type=value_type,
+            full_window=config.full_window,
+            track_performance=config.track_performance,
+            overlaps=on_gpu,
+            shortlists=on_gpu,
+            lone_sequences=gguf.architecture in _LONE_SEQUENCES,
+            own_caches=own_caches,
+        )
+
+    def need(self, params: ContextParams, cells: int) -> MemoryEstimate:
+        """The memory of the weights, and of a context with a pool of `cells`."""
+        return estimate(
+            self.gguf,
+            gpu_layers=self.gpu_layers,
+            pool_size=cells,
+            sequences=params.slots,
+            batch_size=params.batch_size,
+            outputs=params.outputs,
+            key_type=params.key_type,
+            value_type=params.value_type,
+            flash_attention=params.flash_attention,
+            full_window=params.full_window,
+            cpu_experts=self.cpu_experts,
+        )
+
+
+def place(gguf: GGUFInfo, config: LoadConfig, vram: int) -> Placement:
+    """Where the weights go, on GPUs with `vram` bytes free.
+
+    A step reads few of a layer's experts, so they leave the GPU before whole layers do.
+    """
+    blocks, context = setting(gguf, "block_count"), config.context
+    every, experts = blocks + 1, blocks if config.cpu_experts else 0
+    if (asked := config.gpu_layers) is not None:
+        return Placement(gguf, every if asked < 0 else min(asked, every), experts)
+    params, budget = Placement(gguf, every).params(context), int(vram * HEADROOM)
+    cells = context.pool_size or max(USEFUL_CONTEXT, (context.context_size or (0,))[0])
+
+    def need(layers: int, experts: int) -> MemoryEstimate:
+        return Placement(gguf, layers, experts).need(params, cells)
+
+    if need(every, blocks).vram < need(every, 0).vram:
+        fitting = (count for count in range(experts, blocks) if need(every, count).vram <= budget)
+        experts = next(fitting, blocks)
+    layers = fit_gpu_layers(gguf, lambda layers: need(layers, experts), vram=budget)
+    return Placement(gguf, layers, experts)
