@@ -1,0 +1,1 @@
+"""What the host costs beside a fast device. It needs no GPU."""
