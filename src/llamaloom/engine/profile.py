@@ -20,6 +20,8 @@ class Profile:
     first_cells: int
     # How long prompts may hold up a stream. At 0 they get the fewest rows that are efficient.
     chunk_seconds: float
+    # Until it is measured, a step's fixed cost is taken to be that of so many rows.
+    fixed_rows: int
 
     def chunk(self, seconds: Callable[[int], float], most: int) -> int:
         """The rows of a step that a stream waits for. Few sizes occur, so their graphs recur."""
@@ -30,7 +32,12 @@ class Profile:
 
 
 CPU = Profile(
-    sequences=(16,), batch_sizes=(512,), outputs_per_sequence=1, first_cells=1024, chunk_seconds=0
+    sequences=(16,),
+    batch_sizes=(512,),
+    outputs_per_sequence=1,
+    first_cells=1024,
+    chunk_seconds=0,
+    fixed_rows=2,
 )
 GPU = Profile(
     sequences=(64, 32, 16),
@@ -38,4 +45,5 @@ GPU = Profile(
     outputs_per_sequence=4,
     first_cells=16_384,
     chunk_seconds=0.1,
+    fixed_rows=128,
 )

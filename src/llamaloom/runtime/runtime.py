@@ -16,7 +16,7 @@ from llamaloom.engine.kv.memory import Memory
 from llamaloom.engine.kv.statefile import Identity
 from llamaloom.engine.kv.tape import CacheKey
 from llamaloom.engine.speculation.speculator import Speculator
-from llamaloom.engine.speculation.throttle import HOPEFUL_SLOPE, PACKED_SLOPE
+from llamaloom.engine.speculation.throttle import HOPEFUL_SLOPE, PACKED_SLOPE, Throttle
 from llamaloom.models.inspection import fingerprint
 from llamaloom.runtime import sizing
 from llamaloom.runtime.config import ContextConfig
@@ -50,14 +50,15 @@ class Runtime:
         slope = (
             PACKED_SLOPE if weights.native.packed_bytes > weights.info.size / 2 else HOPEFUL_SLOPE
         )
+        profile = weights.placement.profile
         batcher = Batcher(
             self.workspace,
             Decoder(Claim(config.threads), self.workspace.stats),
-            Speculator(self.workspace.memory, draft, slope),
+            Speculator(self.workspace.memory, draft, Throttle(slope, profile.fixed_rows)),
             max_running=config.sequences,
             cache_bytes=cache_bytes,
             policy=config.batching,
-            profile=weights.placement.profile,
+            profile=profile,
         )
         batcher.report()
         self.engine = Engine(batcher, config.sequences + max_queue, config.dispatch)

@@ -1,3 +1,4 @@
+from llamaloom.engine.profile import CPU, GPU
 from llamaloom.engine.speculation.throttle import PACKED_SLOPE, Throttle
 
 
@@ -52,3 +53,13 @@ def test_a_doubtful_draft_is_tried_only_where_rows_may_be_nearly_free():
         throttle.costs.observe(1, 0.02)
         throttle.costs.observe(1, 0.02)
         assert throttle.lengths([[0.2, 0.02]], requests=1, rows=1, room=60) == expected
+
+
+def test_a_gpu_that_has_only_run_full_batches_tries_likely_drafts():
+    def drafted(profile):
+        throttle = Throttle(fixed_rows=profile.fixed_rows)
+        for _ in range(5):
+            throttle.costs.observe(64, 0.01)
+        return sum(throttle.lengths([[0.8, 0.64]] * 64, requests=64, rows=64, room=192))
+
+    assert (drafted(CPU), drafted(GPU)) == (0, 128)

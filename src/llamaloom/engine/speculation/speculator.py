@@ -13,7 +13,7 @@ from llamaloom.engine.kv.tape import Tape
 from llamaloom.engine.speculation.draft_model import DraftModel
 from llamaloom.engine.speculation.drafters import AutoDrafter, UserDrafter
 from llamaloom.engine.speculation.suffix import History
-from llamaloom.engine.speculation.throttle import HOPEFUL_SLOPE, HitRates, Throttle
+from llamaloom.engine.speculation.throttle import HitRates, Throttle
 
 _HISTORIES = 16
 _LONGEST_MODEL_DRAFT = 12
@@ -25,9 +25,9 @@ class Speculator:
     """One context's history, hit rates and step costs."""
 
     def __init__(
-        self, memory: Memory, model: DraftModel | None = None, slope: float = HOPEFUL_SLOPE
+        self, memory: Memory, model: DraftModel | None = None, throttle: Throttle | None = None
     ) -> None:
-        self.throttle = Throttle(slope)
+        self.throttle = throttle or Throttle()
         self.model = model
         self._memory = memory
         self._rates = HitRates()

@@ -6,6 +6,8 @@ import bisect
 import math
 from collections.abc import Callable, Hashable, Sequence
 
+from llamaloom.engine.profile import CPU
+
 _EXACT_ROWS = 16
 _MANY_ROWS = 8
 # Until it is measured, a further row is taken to cost this share of the mean row. On packed
@@ -45,8 +47,9 @@ class StepCosts:
     level drifts with the context's length and the machine's load, and is tracked apart.
     """
 
-    def __init__(self, slope: float = HOPEFUL_SLOPE) -> None:
+    def __init__(self, slope: float = HOPEFUL_SLOPE, fixed_rows: int = CPU.fixed_rows) -> None:
         self._slope = slope
+        self._fixed_rows = fixed_rows
         self._level = 1.0
         self._sizes: list[int] = []
         self._shape: dict[int, float] = {}
@@ -89,9 +92,12 @@ class StepCosts:
         index = bisect.bisect(self._sizes, rows)
         low = self._sizes[max(0, index - 1)]
         if index == 0:
-            return self._level * self._shape[low] * (rows + 2) / (low + 2)
+            fixed = self._fixed_rows
+            return self._level * self._shape[low] * (rows + fixed) / (low + fixed)
         if index == len(self._sizes):
             slope = self._shape[low] / low * (1 - (1 - self._slope) / math.sqrt(low))
+            if self._fixed_rows > CPU.fixed_rows:
+                slope = min(slope, self._shape[low] / (low + self._fixed_rows))
         else:
             high = self._sizes[index]
             slope = (self._shape[high] - self._shape[low]) / (high - low)
@@ -101,8 +107,8 @@ class StepCosts:
 class Throttle:
     """Picks the drafts that give the most tokens a second, which may be none."""
 
-    def __init__(self, slope: float = HOPEFUL_SLOPE) -> None:
-        self.costs = StepCosts(slope)
+    def __init__(self, slope: float = HOPEFUL_SLOPE, fixed_rows: int = CPU.fixed_rows) -> None:
+        self.costs = StepCosts(slope, fixed_rows)
         self._declined = 0
 
     def lengths(
