@@ -58,7 +58,9 @@ class Requests:
 
     def prepare_chat(self, messages: Any, config: RequestConfig) -> PreparedRequest:
         """For a reply to one user's message or to a list of messages."""
-        chat = self.chat_format.prepare(messages, answer=config.grammar, **vars(config.chat))
+        chat = self.chat_format.prepare(
+            messages, answer=config.grammar, salt=config.job.key.salt, **vars(config.chat)
+        )
         generation = replace(config.generation, special=chat.special, preamble=chat.preamble)
         config = replace(config, generation=generation)
         return self._prepared(chat.tokens, config, chat.constraint, chat.parser)
@@ -74,6 +76,7 @@ class Requests:
             show_schema=chat.show_schema,
             template_options=chat.template_options,
             continue_final=chat.continue_final,
+            salt=config.job.key.salt,
         )
 
     def prepare_completion(self, prompt: Any, config: RequestConfig) -> PreparedRequest:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import json
+from weakref import WeakKeyDictionary
+
 from llamaloom.chat.families import ID, CallSyntax
 from llamaloom.chat.lark import Rules
 from llamaloom.chat.pieces import Pieces
@@ -13,11 +16,33 @@ from llamaloom.grammar.limits import MAX_SOURCE, check_text
 MAX_CALLS = 32
 """In one reply. A small model can otherwise repeat a call until the context is full."""
 
+_REMEMBERED = 32
+# An agent sends its tools again at every turn. With each text are the tools that it gave up on.
+_written: WeakKeyDictionary[Pieces, dict[object, tuple[str, list[str]]]] = WeakKeyDictionary()
+
 
 def call_grammar(shape: ReplyShape, pieces: Pieces) -> str:
     """Lark text for everything from the trigger of the first call to the end of the reply."""
+    tools = [(name, tool.parameters, tool.strict) for name, tool in shape.tools.items()]
+    key = (shape.family.name, shape.parallel, json.dumps(tools))
+    known = _written.setdefault(pieces, {})
+    if found := known.get(key):
+        for name in found[1]:
+            shape.tools[name].give_up_values()
+        return found[0]
+    given_up: list[str] = []
+    text = _write(shape, pieces, given_up)
+    if len(known) >= _REMEMBERED:
+        known.clear()
+    known[key] = text, given_up
+    return text
+
+
+def _write(shape: ReplyShape, pieces: Pieces, given_up: list[str]) -> str:
     rules = Rules(pieces)
-    arguments = {name: _arguments(tool, shape, rules) for name, tool in shape.tools.items()}
+    arguments = {
+        name: _arguments(tool, shape, rules, given_up) for name, tool in shape.tools.items()
+    }
 
     def call(syntax: CallSyntax, before: str) -> str:
         # The lexer never backs up, so literals that may start alike are each kept in one piece.
@@ -39,7 +64,7 @@ def call_grammar(shape: ReplyShape, pieces: Pieces) -> str:
     return check_text(rules.grammar(" | ".join(sections)), "grammar of the tools", 8 * MAX_SOURCE)
 
 
-def _arguments(tool: Tool, shape: ReplyShape, rules: Rules) -> str:
+def _arguments(tool: Tool, shape: ReplyShape, rules: Rules, given_up: list[str]) -> str:
     notation = shape.family.syntaxes[0].notation
     try:
         rule = notation.rule(tool.shapes, rules)
@@ -49,6 +74,7 @@ def _arguments(tool: Tool, shape: ReplyShape, rules: Rules) -> str:
     except RecursionError:
         rule, cause = None, "Its references are nested too deeply. Simplify its schema."
     if rule is None and not tool.strict:
+        given_up.append(tool.name)
         rule = notation.rule(tool.give_up_values(), rules)
     if rule is None:
         raise GrammarError(f"In the tool {tool.name}: {cause}")

@@ -73,10 +73,11 @@ class ChatFormat:
         show_schema: bool = False,
         template_options: Mapping[str, Any] | None = None,
         continue_final: bool = False,
+        salt: str = "",
     ) -> list[int]:
         """The tokens that `prepare` would give, for a caller that needs no reply."""
         history = _history(messages, system, answer, show_schema)
-        return self._prompt(history, as_tools(tools), template_options, continue_final)[2]
+        return self._prompt(history, as_tools(tools), template_options, continue_final, salt)[2]
 
     def render(
         self,
@@ -101,6 +102,7 @@ class ChatFormat:
         reasoning_budget: int | None = None,
         template_options: Mapping[str, Any] | None = None,
         continue_final: bool = False,
+        salt: str = "",
     ) -> PreparedChat:
         """Prepare one reply. `answer` holds its text; a reply of tool calls has no such text."""
         if reasoning_budget is not None and (
@@ -112,7 +114,9 @@ class ChatFormat:
         offered = as_tools(tools)
         choice, named = _choose(tool_choice, offered)
         history = _history(messages, system, answer, show_schema)
-        dialect, start, tokens, _ = self._prompt(history, offered, template_options, continue_final)
+        dialect, start, tokens, _ = self._prompt(
+            history, offered, template_options, continue_final, salt
+        )
         state = None if answer is None else answer.start(self._vocabulary)
         reasons = dialect.style is not None and start in ("open", "reasoning")
         family = dialect.family if offered else GENERIC
@@ -152,6 +156,7 @@ class ChatFormat:
         tools: Mapping[str, Tool],
         options: Mapping[str, Any] | None,
         continue_final: bool,
+        salt: str = "",
     ) -> tuple[Dialect, Start, list[int], str]:
         if options is not None and not isinstance(options, Mapping):
             raise InputError(f"template_options must be a dict, not {type(options).__name__}.")
@@ -177,7 +182,7 @@ class ChatFormat:
         definitions = [tool.definition() for tool in tools.values()]
         content = [history, definitions, options or {}, thought]
         try:
-            text, tokens = dialect.tokenizer.encode(content, render)
+            text, tokens = dialect.tokenizer.encode(content, render, salt)
         except RecursionError:
             raise InputError("The messages or template_options are nested too deeply.") from None
         if continue_final or thought is not None:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from llamaloom.chat.markers import Markers
+from llamaloom.chat.recent import RecentPrompts
 from llamaloom.errors import InputError
 from llamaloom.vocabulary import Vocabulary
 
@@ -28,13 +29,16 @@ class PromptTokenizer:
         self._template = template
         self._markers = Markers(vocabulary, template)
         self._structural = frozenset(self._markers.ids.values())
+        self._recent = RecentPrompts(vocabulary, self._markers)
 
-    def encode(self, content: Any, render: Callable[[Any], str]) -> tuple[str, list[int]]:
+    def encode(
+        self, content: Any, render: Callable[[Any], str], salt: str = ""
+    ) -> tuple[str, list[int]]:
         """The text and tokens of `render(content)`. Every string in `content` stays text."""
         joined = "\0".join(_strings(content))
         guards = set(self._markers.guards.findall(joined))
         if not guards:
-            return self._trusted(render(content))
+            return self._trusted(render(content), salt)
         stand_ins = dict(zip(sorted(guards), _unused(joined + self._template), strict=False))
 
         def hide(text: str) -> str:
@@ -50,11 +54,11 @@ class PromptTokenizer:
             # Preferred, because a template may act on characters that were hidden.
             plain = render(content)
             if self._markers.listed(plain) == self._markers.listed(hidden):
-                return self._trusted(plain)
+                return self._trusted(plain, salt)
         return reveal(hidden), self._with_one_bos(self._mixed(hidden, reveal))
 
-    def _trusted(self, text: str) -> tuple[str, list[int]]:
-        return text, self._with_one_bos(self._vocabulary.tokenize(text, parse_special=True))
+    def _trusted(self, text: str, salt: str) -> tuple[str, list[int]]:
+        return text, self._with_one_bos(self._recent.tokenize(text, salt))
 
     def _mixed(self, hidden: str, reveal: Callable[[str], str]) -> list[int]:
         tokens: list[int] = []
