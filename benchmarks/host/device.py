@@ -87,10 +87,6 @@ class StandIn(NativeContext):
         start = self._random.randint(0, _BANK_ROWS - self._outputs)
         return self._bank[start : start + self._outputs]
 
-    def decode(self, spans) -> np.ndarray:
-        self.launch(spans)
-        return self.collect()
-
     def load(self, slot, state, length, *, partial=False) -> bool:
         return True
 

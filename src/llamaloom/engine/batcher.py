@@ -197,11 +197,14 @@ class Batcher:
     def _plan(self, jobs: Sequence[Job[Any]]) -> list[_Part]:
         backend = self.workspace.memory.backend
         wishes, budget = demands(jobs), backend.batch_size
-        if self._policy is fair:
-            chunk = self._profile.chunk(self.speculator.throttle.costs.seconds, budget)
-            plan = fair(wishes, budget, chunk)
-        else:
+        if self._policy is not fair:
             plan = checked_plan(self._policy(wishes, budget), wishes, budget)
+        elif all(wish.generating for wish in wishes):
+            plan = fair(wishes, budget)
+        else:
+            plan = fair(
+                wishes, budget, self._profile.chunk(self.speculator.throttle.costs.seconds, budget)
+            )
         planned = [job for job in jobs if plan.get(job.id)]
         parts, spare = [], backend.outputs - len(planned)
         for job in planned:
