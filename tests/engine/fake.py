@@ -49,7 +49,6 @@ class FakeBackend:
         self.window = WINDOW if kind == "window" else 0
         self.recurrent = kind in ("recurrent", "hybrid")
         self.has_cells = kind != "recurrent"
-        self.pass_cost = 0.0 if kind == "attention" else None
         self.held = [[] for _ in range(slots)]
         self.first = [0] * slots
         self.batches = []

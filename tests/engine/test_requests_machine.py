@@ -46,8 +46,6 @@ drafters = st.sampled_from([None, "auto", "auto", Oracle(4), Oracle(5, 2), Oracl
 @pytest.fixture(autouse=True)
 def small_sizes(monkeypatch):
     monkeypatch.setattr(completion, "WINDOW", 4)
-    for module in ("engine.cpu.tiling", "engine.decoder"):
-        monkeypatch.setattr(f"llamaloom.{module}.TILE", 6)
 
 
 class Requests(RuleBasedStateMachine):

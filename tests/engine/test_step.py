@@ -104,7 +104,6 @@ def test_in_a_crowd_only_a_drafter_whose_last_guess_came_true_is_asked(monkeypat
 def test_admitting_a_request_compares_as_many_prompts_in_a_large_wave_as_in_a_small(cached):
     def comparisons(count):
         backend = FakeBackend(slots=count + 2, cells=2000, batch_size=128)
-        backend.pass_cost = None
         batcher, calls = make_batcher(backend, context_size=1100, max_running=count), []
         if cached:
             add(batcher, [5] * 1000)
@@ -129,7 +128,6 @@ def test_admitting_a_request_compares_as_many_prompts_in_a_large_wave_as_in_a_sm
 )
 def test_a_prompt_beside_a_stream_gets_the_rows_that_fit_the_time(profile, row_seconds, rows):
     backend = FakeBackend(cells=1000, batch_size=512)
-    backend.pass_cost = None
     batcher = make_batcher(backend, context_size=900, profile=profile)
     batcher.speculator.throttle.costs.seconds = lambda count: count * row_seconds
     add(batcher, [1], streaming=True)

@@ -68,7 +68,7 @@ def test_requests_get_the_same_tokens_from_the_best_logits(
             return tokens, llm.complete("a", max_tokens=2, logprobs=2).logprobs[1].top, listed
 
     expected = run()
-    gpu_like = {"shortlists": True, "overlaps": True, "pass_cost": None}
+    gpu_like = {"shortlists": True, "overlaps": True}
     monkeypatch.setattr(
         sizing, "NativeContext", lambda m, p: NativeContext(m, replace(p, **gpu_like))
     )
@@ -97,3 +97,10 @@ def test_embeddings_stand_for_tokens_at_positions_of_their_own(model):
         ):
             with pytest.raises(ll.InputError):
                 last(3, **fields)
+
+
+def test_a_batch_that_finds_no_memory_says_so(model, monkeypatch):
+    with closing(NativeContext(model._weights.native, PARAMS)) as context:
+        monkeypatch.setattr(context._api, "llama_decode", lambda *_: -2)
+        with pytest.raises(ll.InsufficientMemoryError, match="Lower batch_size"):
+            context.decode([Span(0, 0, [1], [0])])

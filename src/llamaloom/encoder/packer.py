@@ -7,10 +7,12 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from llamaloom.engine.cpu.tiling import TILE
 from llamaloom.host.promise import Promise
 from llamaloom.native.base_context import Floats
 from llamaloom.native.encoder import Piece
+
+# The rows that attention takes at once on a CPU.
+TILE = 64
 
 
 class Call:

@@ -22,8 +22,6 @@ class Backend(Protocol):
     window: int
     recurrent: bool
     has_cells: bool
-    # What one more batch costs, in the units of `cpu.tiling`; None where that is moot.
-    pass_cost: float | None
     # Whether `launch` returns while the device is still at work.
     overlaps: bool
     # If `collect` gave only the best logits of each row, their ids in rising order.

@@ -11,7 +11,7 @@ from typing import Any
 
 from llamaloom.engine.admission import Admission
 from llamaloom.engine.backend import Adapters
-from llamaloom.engine.decoder import Decoder, passes_for
+from llamaloom.engine.decoder import Decoder
 from llamaloom.engine.jobs.generation import Generation
 from llamaloom.engine.jobs.job import Job, Workspace
 from llamaloom.engine.kv.cache import PrefixCache
@@ -156,13 +156,12 @@ class Batcher:
             return
         # Recurrent memory splits a batch wherever its slots do not follow one another.
         parts.sort(key=lambda part: part.job.tape.slot or 0)
-        groups = passes_for(memory, [part.span() for part in parts])
-        parts = [parts[index] for indexes, _ in groups for index in indexes]
+        spans = [part.span() for part in parts]
         memory.sweep()
         memory.backend.set_adapters(jobs[0].tape.key.adapters)
         try:
             logits, seconds = self.decoder.step(
-                memory.backend, [spans for _, spans in groups], lambda: self._meanwhile(parts)
+                memory.backend, spans, lambda: self._meanwhile(parts)
             )
         except BaseException:
             # A failed decode leaves part of the batch in memory.

@@ -7,13 +7,9 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from llamaloom.engine.backend import Backend
 from llamaloom.engine.cpu.threads import Claim
-from llamaloom.engine.cpu.tiling import TILE, Run, passes
 from llamaloom.engine.cpu.tuner import ThreadTuner
-from llamaloom.engine.kv.memory import Memory
 from llamaloom.native.batch import Span
 from llamaloom.stats import Stats
 from llamaloom.vocabulary import Logits
@@ -74,20 +70,13 @@ class Decoder:
         return rows, seconds
 
     def step(
-        self, backend: Backend, groups: Sequence[list[Span]], meanwhile: Callable[[], object]
+        self, backend: Backend, spans: Sequence[Span], meanwhile: Callable[[], object]
     ) -> tuple[Logits | None, float]:
-        """`decode` for each group. Only memory that rewinds may be given more than one."""
-        switches, seconds = _preemptions(), 0.0
-        count = sum(len(span.tokens) for spans in groups for span in spans)
-        found: list[Logits] = []
-        for index, spans in enumerate(groups):
-            rows, taken = self.decode(backend, spans, count, _nothing if index else meanwhile)
-            seconds += taken
-            if rows is None:
-                for span in reversed([span for done in groups[:index] for span in done]):
-                    backend.truncate(span.slot, span.start)
-                return None, seconds
-            found.append(rows if spans is groups[-1] else rows.copy())
+        """`decode`, for the step's own batch, whose time tunes the threads."""
+        switches, count = _preemptions(), sum(len(span.tokens) for span in spans)
+        rows, seconds = self.decode(backend, spans, count, meanwhile)
+        if rows is None:
+            return None, seconds
         if backend.overlaps and count <= backend.outputs:
             steady = count == self._rows
             # Noise only ever adds time, so the figure falls at once and rises slowly.
@@ -95,39 +84,12 @@ class Decoder:
         self._rows = count
         contended = _preemptions() - switches > _CONTENDED_SWITCHES_PER_SECOND * seconds
         self._tuner.observe(count, seconds, contended)
-        return found[0] if len(found) == 1 else np.concatenate(found), seconds
+        return rows, seconds
 
     def rest(self) -> None:
         """Give up the share of threads."""
         self._stats.threads = 0
         self._claim.rest()
-
-
-def passes_for(memory: Memory, spans: list[Span]) -> list[tuple[list[int], list[Span]]]:
-    """Split a step into native calls: for each, the indexes of its spans, and what to decode."""
-    cost, rows = memory.backend.pass_cost, sum(len(span.tokens) for span in spans)
-    if cost is None or rows < TILE:
-        return [(list(range(len(spans))), spans)]
-    shared = memory.ledger.shared_length
-    runs = [Run(len(s.tokens), s.start + len(s.tokens), shared(s.slot)) for s in spans]
-    found = []
-    for one in passes(runs, memory.ledger.used + rows, cost):
-        group = [spans[index] for index in one.runs]
-        found.append((one.runs, _unequal(group) if one.tiled else group))
-    return found
-
-
-def _unequal(spans: list[Span]) -> list[Span]:
-    """Moving one row out of its run makes llama.cpp tile short runs of equal length together."""
-    if len(spans) < 2:
-        return spans
-    first, second, *rest = spans
-    alike = all(len(span.tokens) == len(first.tokens) for span in spans)
-    if not (alike and 1 < len(first.tokens) < TILE) or second.start in second.outputs:
-        return spans
-    head = Span(second.slot, second.start, second.tokens[:1], ())
-    tail = Span(second.slot, second.start + 1, second.tokens[1:], second.outputs)
-    return [head, first, tail, *rest]
 
 
 if sys.platform == "win32":

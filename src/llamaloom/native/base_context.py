@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llamaloom.errors import ModelError
+from llamaloom.errors import InsufficientMemoryError, ModelError
 from llamaloom.native.batch import Batch, Span
 from llamaloom.native.library import captured_errors, library, quick
 from llamaloom.native.model import NativeModel, load_failure
@@ -21,6 +21,7 @@ Floats = NDArray[np.float32]
 NO_POOLING = 0
 _MULTI_ROPES = (8, 40)
 _vulkan_lock = threading.Lock()
+_OUT_OF_MEMORY = -2
 
 
 class BaseContext:
@@ -83,6 +84,10 @@ class BaseContext:
             code = function(self._pointer, batch)
             if wait and not code:
                 self._synchronize(self._pointer)
+            elif code == _OUT_OF_MEMORY:
+                raise InsufficientMemoryError(
+                    "There is not enough memory to compute a batch.", remedy="Lower batch_size."
+                )
             elif code and code != tolerated:
                 raise load_failure(f"compute a batch (code {code})", errors)
         return not code

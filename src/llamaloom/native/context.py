@@ -42,7 +42,6 @@ class ContextParams:
     full_window: bool = False
     track_performance: bool = False
     vulkan: bool = False
-    pass_cost: float | None = None
     overlaps: bool = False
     shortlists: bool = False
     # For architectures that compute only one sequence at a time, or cannot share their state.
@@ -62,11 +61,11 @@ class NativeContext(BaseContext):
         self._shifted_slot: int | None = None
         self._past_timings = (0, 0.0, 0, 0.0)
         self.cells = 0
-        self.pass_cost = params.pass_cost
         self.overlaps = params.overlaps
         self.shortlisted: list[list[int]] | None = None
-        plain = params.pass_cost is None and not params.lone_sequences
-        worthwhile = params.shortlists and plain and model.vocabulary.size > LENGTH
+        worthwhile = (
+            params.shortlists and not params.lone_sequences and model.vocabulary.size > LENGTH
+        )
         self._shortlists = Shortlists(params.slots) if worthwhile else None
         self._launched: Sequence[Span] | Floats = ()
         self.slots = params.slots

@@ -61,7 +61,7 @@ def create(weights: Weights, config: ContextConfig) -> SizedContext:
     placement = weights.placement
     params = replace(placement.params(config), vulkan=uses_vulkan())
     admit = partial(_admit, placement, params, config.check_memory)
-    params = replace(params, pass_cost=_pass_cost(weights, params), admit=admit)
+    params = replace(params, admit=admit)
     pool, retries, need = config.pool_size, config.retries, partial(placement.need, params)
     smallest, largest = _size_range(weights, config)
     ram, vram = _spare(weights, need(smallest).model_ram)
@@ -122,19 +122,6 @@ def _check_generates(weights: Weights) -> None:
         raise ModelError(f"{name} is an encoder.", remedy="Open it with Embedder or Reranker.")
     if native.has_encoder or native.diffusion:
         raise ModelError(f"{name} is an encoder-decoder or diffusion model; neither is supported.")
-
-
-def _pass_cost(weights: Weights, params: ContextParams) -> float | None:
-    """Reading the weights once more takes about as long as four rows do."""
-    tiles = params.key_type == params.value_type in ("f16", "f32")
-    on_cpu = not weights.info.gpu_layers and params.flash_attention is not False
-    # A model with neither kind of position has ALiBi, which our attention leaves to llama.cpp.
-    positions = weights.native.rotary or weights.gguf.tensor("position_embd.weight")
-    ours = weights.native.device and positions
-    if ours or not (tiles and on_cpu and weights.info.memory == "attention"):
-        return None
-    width = setting(weights.gguf, "block_count") * setting(weights.gguf, "embedding_length")
-    return weights.info.parameters / max(1, width) / 3
 
 
 def _size_range(weights: Weights, config: ContextConfig) -> tuple[int, int]:

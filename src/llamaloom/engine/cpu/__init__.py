@@ -1,1 +1,1 @@
-"""What only a CPU needs: the thread budget, its tuner, and the tiling of attention."""
+"""What only a CPU needs: the thread budget and its tuner."""
