@@ -5,12 +5,17 @@ from hypothesis import HealthCheck, settings
 from xdist.scheduler import LoadFileScheduling
 
 import llamaloom as ll
+from llamaloom.native.kernels import choice
+from tests.native.kernels import builds
 from tests.support.tiny_models import KINDS, write_model
 
 _STEADY = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("seeded", derandomize=True, **_STEADY)
 settings.register_profile("long", max_examples=3000, **_STEADY)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+if builds.SANITIZED:
+    choice.LIBRARY = builds.emulated()
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -122,6 +122,10 @@ def estimate(
     matrices += [
         tensor for tensor in info.tensors if tensor.name == "output.weight" and not offloads
     ]
+    if packed and not offloads:
+        # For each row, our kernels keep attention's partial sums and the rounded activations.
+        widest = max((layer.hidden for layer in layers), default=0)
+        tables += batch_size * (_FLOAT * setting(info, "embedding_length") + 2 * widest)
     # Our kernels drop the originals of what they pack.
     twice = _REARRANGED.difference(PACKED_TYPES if packed else ())
     return MemoryEstimate(

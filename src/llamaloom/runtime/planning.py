@@ -10,6 +10,7 @@ from llamaloom.models.inspection import GGUFInfo
 from llamaloom.models.layers import OWN_CACHES, memory_kind, setting
 from llamaloom.models.memory import MemoryEstimate, dominant_type, estimate
 from llamaloom.native.context import MAX_SLOTS, ContextParams
+from llamaloom.native.kernels.choice import installed
 from llamaloom.runtime.config import ContextConfig, LoadConfig
 
 # The share of free memory that "auto" may plan on, and the fewest rows of logits in a batch.
@@ -80,6 +81,7 @@ class Placement:
             flash_attention=params.flash_attention,
             full_window=params.full_window,
             cpu_experts=self.cpu_experts,
+            packed=bool(installed().kernels),
         )
 
 
