@@ -68,6 +68,13 @@ def test_random_shapes_equal_the_reference(device, pattern):
         assert_right(device, given, THREADS[index % 4], cap=5.0 if index % 3 == 0 else 0.0)
 
 
+@pytest.mark.parametrize("rows", [1, 64, 130])
+def test_with_no_mask_every_row_sees_every_cell(device, rows):
+    *tensors, mask, scale = inputs(np.random.default_rng(8), np.ones((rows, 150), bool), 3, 1, 72)
+    found = computed(device, [*tensors, None, scale], 2)
+    np.testing.assert_array_equal(found, computed(device, [*tensors, mask, scale]))
+
+
 def test_values_of_another_size_sinks_and_a_finite_bias(device):
     random = np.random.default_rng(2)
     given = inputs(random, scattered(random, 20, 150), 2, 3, 192, 48)

@@ -5,6 +5,8 @@ import pytest
 
 from llamaloom.models.tensor_types import BY_NAME, PACKED_TYPES
 from llamaloom.native.kernels import reference
+from llamaloom.native.kernels.choice import choose
+from llamaloom.native.kernels.device import Device
 from llamaloom.native.kernels.graph import Graph, ggml, read
 from llamaloom.native.kernels.selftest import first_failure
 
@@ -167,3 +169,10 @@ def test_an_input_that_changes_in_place_is_rounded_again(device):
         doubled = graph.op("scale_inplace", inputs, 2.0)
         before, _, after = graph.compute(first, doubled, graph.op("mul_mat", weights, inputs))
     assert np.array_equal(after, 2 * before)
+
+
+def test_a_projector_gets_the_packing_buffer_until_its_backend_starts():
+    device = Device(choose().kernels, choose().name, weights_first=True)
+    assert ggml("backend_dev_buffer_type", device.pointer) == device.weights
+    ggml("backend_free", ggml("backend_dev_init", device.pointer, None))
+    assert ggml("backend_dev_buffer_type", device.pointer) == ggml("backend_cpu_buffer_type")

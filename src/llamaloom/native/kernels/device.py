@@ -23,7 +23,10 @@ _Finder = ctypes.CFUNCTYPE(c_void_p, c_char_p)
 
 
 class _Settings(ctypes.Structure):
-    _fields_ = (("threads", c_int), ("pack", c_bool), ("mapped", c_bool), ("lock", c_bool))
+    _fields_ = (
+        ("threads", c_int),
+        *((name, c_bool) for name in ("pack", "mapped", "lock", "weights_first")),
+    )
 
 
 class Counts(NamedTuple):
@@ -77,6 +80,7 @@ class Device:
     """Runs one model on one instruction set. Keep it for as long as the model lives.
 
     With `mapped`, weights come from a mapped file, whose pages are dropped as they are packed.
+    `weights_first` is for a projector: what is allocated before its backend starts is packed.
     """
 
     def __init__(
@@ -88,11 +92,12 @@ class Device:
         pack: bool = True,
         mapped: bool = False,
         lock: bool = False,
+        weights_first: bool = False,
     ) -> None:
         self._c = kernels.c
         self.name = name
         self.packs = pack
-        settings = _Settings(threads, pack, mapped, lock)
+        settings = _Settings(threads, pack, mapped, lock, weights_first)
         self.pointer: int = self._c.loom_open(kernels.sets.index(name), settings)
         if not self.pointer:
             raise InsufficientMemoryError("There is not enough memory to start the kernels.")

@@ -48,13 +48,14 @@ def attend(
     queries: Array,
     keys: Array,
     values: Array,
-    mask: Array,
+    mask: Array | None,
     scale: float,
     cap: float = 0.0,
 ) -> int:
     """The node that llama.cpp would build for `reference.attention`."""
     inputs = (graph.op("permute", graph.array(x), 0, 2, 1, 3) for x in (queries, keys, values))
-    return graph.op("flash_attn_ext", *inputs, graph.array(mask), scale, 0.0, cap)
+    seen = None if mask is None else graph.array(mask)
+    return graph.op("flash_attn_ext", *inputs, seen, scale, 0.0, cap)
 
 
 def _differs(found: Array, expected: Array) -> bool:

@@ -18,7 +18,7 @@ bool can_attend(const struct kernels *kernels, const struct tensor *node) {
     const struct tensor *q = node->src[0], *k = node->src[1], *v = node->src[2];
     const struct tensor *mask = node->src[3], *cell_lists = node->src[5];
     const bool alibi = float_parameter(node, 1) != 0;
-    return mask && !cell_lists && !alibi && mask->ne[2] == 1 && q->ne[3] == 1 &&
+    return (!mask || mask->ne[2] == 1) && !cell_lists && !alibi && q->ne[3] == 1 &&
            q->type == TYPE_F32 && q->nb[0] == sizeof(float) && k->type == TYPE_F16 &&
            k->nb[0] == sizeof(half) && v->type == TYPE_F16 && v->nb[0] == sizeof(half) &&
            k->ne[2] == v->ne[2] && k->ne[0] >= kernels->lanes && v->ne[0] >= kernels->lanes;
@@ -34,14 +34,14 @@ static struct shape shape_of(const struct tensor *node) {
         .a = {.queries = q->data,
               .keys = k->data,
               .values = v->data,
-              .mask = mask->data,
+              .mask = mask ? mask->data : NULL,
               .query_row = q->nb[1] / sizeof(float),
               .query_head = q->nb[2] / sizeof(float),
               .key_cell = k->nb[1] / sizeof(half),
               .key_head = k->nb[2] / sizeof(half),
               .value_cell = v->nb[1] / sizeof(half),
               .value_head = v->nb[2] / sizeof(half),
-              .mask_row = mask->nb[1] / sizeof(half),
+              .mask_row = mask ? mask->nb[1] / sizeof(half) : 0,
               .heads = q->ne[2],
               .group = group_of(node),
               .key_size = k->ne[0],
@@ -97,8 +97,8 @@ static void plan_blocks(const struct task *task, int64_t begin, int64_t end, voi
     const struct shape s = shape_of(task->node);
     for (int block = begin; block < end; block++)
         plan_block(plan_at(task, &s, block), task->kernels,
-                   s.a.mask + block * s.block_rows * s.a.mask_row, s.a.mask_row, rows_in(&s, block),
-                   s.cells, s.a.group, scratch);
+                   s.a.mask ? s.a.mask + block * s.block_rows * s.a.mask_row : NULL, s.a.mask_row,
+                   rows_in(&s, block), s.cells, s.a.group, scratch);
 }
 
 static void attend_shared(const struct task *task, int64_t begin, int64_t end, void *scratch) {

@@ -42,6 +42,7 @@ static struct backend *init_backend(struct device *device, const char *parameter
         free(ours);
         return NULL;
     }
+    loom->settings.weights_first = false;
     ours->program = (struct program){.loom = loom, .cpu = cpu};
     ours->backend = (struct backend){
         .guid = guid,
@@ -104,7 +105,8 @@ static void get_props(struct device *device, struct properties *out) {
 
 // The pool and all other tensors stay in the CPU's own buffers, so saved state is the same.
 static struct buffer_type *get_buffer_type(struct device *device) {
-    return ggml.backend_cpu_buffer_type();
+    struct loom *loom = loom_of(device);
+    return loom->settings.weights_first ? &loom->weights : ggml.backend_cpu_buffer_type();
 }
 
 static struct buffer_type **get_extra_bufts(struct device *device) {

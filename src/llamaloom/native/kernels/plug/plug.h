@@ -23,6 +23,9 @@ struct settings {
     int threads;
     // Whether to pack weights at all; whether they come from a mapped file; whether to lock them.
     bool pack, mapped, lock;
+    // mtmd knows no extra buffer types, and loads a projector into the default one. With this set,
+    // that is the one that packs, until the first backend starts.
+    bool weights_first;
 };
 
 struct counts {
@@ -186,6 +189,6 @@ INLINE size_t plan_bytes(int64_t cells) {
     return round_up(sizeof(struct plan) + cells * (sizeof(uint64_t) + sizeof(int32_t)), 64);
 }
 
-// `seers` is scratch of nine bytes a cell.
+// `seers` is scratch of nine bytes a cell. With no mask, every row sees every cell.
 void plan_block(struct plan *, const struct kernels *, const half *mask, int64_t mask_row, int rows,
                 int cells, int group, uint64_t *seers);

@@ -10,8 +10,9 @@
 static bool read_mask(uint64_t *restrict seers, const half *restrict mask, int64_t mask_row,
                       int rows, int cells) {
     half biases = 0;
-    memset(seers, 0, cells * sizeof *seers);
-    for (int row = 0; row < rows; row++, mask += mask_row)
+    for (int c = 0; c < cells; c++)
+        seers[c] = mask ? 0 : ~0ull >> (64 - rows);
+    for (int row = 0; mask && row < rows; row++, mask += mask_row)
         for (int c = 0; c < cells; c++) {
             seers[c] |= (uint64_t)(mask[c] != HIDDEN) << row;
             biases |= mask[c] != HIDDEN ? mask[c] : 0;
