@@ -1,0 +1,56 @@
+# Builds what a release offers: a wheel with the kernels for x86-64 on Linux and macOS, a wheel
+# without them for Windows and ARM, and the source archive. It publishes nothing.
+name: Wheels
+
+on:
+  workflow_dispatch:
+  push:
+    tags: ["v*"]
+
+permissions:
+  contents: read
+
+jobs:
+  with-kernels:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-latest, macos-15-intel]
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/checkout@v4
+      - run: pipx run "cibuildwheel>=3,<4" --output-dir dist
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-${{ matrix.os }}
+          path: dist/*
+
+  without-kernels:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      # With no compiler the build leaves the kernels out, and the wheel suits any system.
+      - run: CC=false pipx run build
+      - uses: actions/upload-artifact@v4
+        with:
+          name: any-system
+          path: dist/*
+
+  try-without-kernels:
+    needs: without-kernels
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-latest, macos-latest, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - uses: actions/download-artifact@v4
+        with:
+          name: any-system
+      - shell: bash
+        run: |
+          pip install ./*.whl
+          llamaloom run -m HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" | grep Paris
