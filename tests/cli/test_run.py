@@ -1,11 +1,17 @@
+import json
+import os
+import re
 import subprocess
 import sys
 
 import pytest
 
+import llamaloom as ll
+from llamaloom.cli import piped
 from llamaloom.cli.main import cli
 from llamaloom.cli.options import engine_keywords
 from llamaloom.cli.rowjobs import encoder_keywords
+from tests.cli.rowjobs import PROGRAM, invoke
 from tests.conftest import SMOL
 
 
@@ -32,7 +38,7 @@ def test_stdin_gives_what_an_argument_gives(tiny_paths, encoding):
     "args, stdin, cause",
     [
         ((), b"", "no prompt"),
-        ((), b"caf\xe9", "UTF-8"),
+        ((), b"\xc3\xa9\ncaf\xe9", "UTF-8"),
         (("Hi", "-m", "absent.gguf"), b"", "absent.gguf"),
     ],
 )
@@ -48,3 +54,103 @@ def test_every_command_that_loads_a_model_can_turn_the_kernels_off(name):
     collect = encoder_keywords if name in ("embed", "rerank") else engine_keywords
     for flags, keywords in (([], {}), (["--no-kernels"], {"kernels": False})):
         assert collect(command.make_context(name, flags, resilient_parsing=True).params) == keywords
+
+
+@pytest.fixture
+def tiny(tiny_paths):
+    return ("run", "-m", tiny_paths["attention"], "--threads", 1, "--max-tokens", 8)
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """The prompts that reach the model."""
+    seen, stream_chat = [], ll.LLM.stream_chat
+
+    def recording(self, prompt, **options):
+        seen.append(prompt)
+        return stream_chat(self, prompt, **options)
+
+    monkeypatch.setattr(ll.LLM, "stream_chat", recording)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("args", "stdin", "prompt"),
+    [
+        (["Code?"], b"It is 7391.\r\n", "It is 7391.\n\nCode?"),
+        (["Code?"], "Café".encode("cp1252"), "Café\n\nCode?"),
+        (["Code?"], b" \n", "Code?"),
+        (["Code?", "--no-stdin"], b"It is 7391.", "Code?"),
+        (["-"], b"It is 7391.\n", "It is 7391.\n"),
+    ],
+)
+def test_piped_text_goes_before_the_question(tiny, prompts, args, stdin, prompt):
+    invoke(*tiny, *args, stdin=stdin)
+    assert prompts == [prompt]
+
+
+def test_a_stdin_that_stays_open_and_silent_is_left_out(tiny):
+    with subprocess.Popen(
+        [*PROGRAM, *map(str, tiny), "Hi"], stdin=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as child:
+        assert b"Pass --stdin" in child.stderr.read()
+        assert child.wait() == 0
+
+
+def test_late_text_is_waited_for_when_asked(monkeypatch):
+    monkeypatch.setattr(piped, "PATIENCE_SECONDS", 0)
+    reading, writing = os.pipe()
+    with open(reading) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        pipe = piped.PipedText()
+        assert pipe.read(wait=False) == ""
+        os.write(writing, b"late")
+        os.close(writing)
+        assert pipe.read(wait=True) == "late"
+
+
+def test_the_file_that_a_shell_loop_reads_is_left_to_it(tiny, prompts, tmp_path, monkeypatch):
+    (tmp_path / "questions").write_text("one\ntwo\n")
+    with open(tmp_path / "questions") as stdin:
+        stdin.buffer.seek(4)
+        monkeypatch.setattr(sys, "stdin", stdin)
+        cli([*map(str, tiny), "one"], standalone_mode=False)
+        assert (prompts, stdin.read()) == (["one"], "two\n")
+
+
+@pytest.mark.parametrize(
+    ("options", "pattern"),
+    [
+        (["--choices", "yes, no"], "yes|no"),
+        (["--choices", "a, b", "--choices", "a, c"], "a, [bc]"),
+        (["--regex", r"\d{3}"], r"\d{3}"),
+        (["--schema", "schema.json", "--show-schema"], "true|false"),
+    ],
+)
+def test_the_answer_has_the_form_asked_for(tiny, tmp_path, monkeypatch, options, pattern):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "schema.json").write_text(json.dumps({"type": "boolean"}))
+    assert re.fullmatch(pattern, invoke(*tiny, "Hi", *options).stdout.strip())
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["Hi", "--choices", "a;b"], "two or more"),
+        (["Hi", "--choices", "a,b", "--regex", "a"], "--choices and --regex"),
+        (["Hi", "--regex", ""], "empty"),
+        (["org/model-7B"], "looks like a model.* -m org/model-7B"),
+        (["org/repo", "Hi"], "looks like a model.* -m org/repo"),
+        (["model.gguf"], "looks like a model"),
+    ],
+)
+def test_a_mistake_is_named_before_any_model_is_loaded(args, cause):
+    with pytest.raises(ll.InputError, match=cause):
+        invoke("run", *args)
+
+
+def test_a_prompt_in_the_form_of_a_model_is_still_answered(tiny, prompts, monkeypatch):
+    assert invoke(*tiny, "org/model-7B").stderr == ""
+    monkeypatch.setenv("LLAMALOOM_MODEL", str(tiny[2]))
+    assert "-m TCP/IP" in invoke("run", *tiny[3:], "TCP/IP").stderr
+    assert prompts == ["org/model-7B", "TCP/IP"]

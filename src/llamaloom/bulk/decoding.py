@@ -6,7 +6,7 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +16,14 @@ from llamaloom.errors import InputError
 
 MAX_LINE = 16 * 2**20
 """The most characters in a line or a cell."""
+PIECE = 2**18
+"""The most characters that are decoded at once."""
 
 _NOT_TEXT = {
-    b"PK\x03\x04": "an Excel workbook or a ZIP archive. Save it as CSV, or unpack it",
+    b"PK\x03\x04": "an Excel workbook or a ZIP archive. Name a workbook as the input of "
+    "batch, embed or rerank, or unpack an archive",
     b"\xd0\xcf\x11\xe0": "an old Excel or Word file. Save it as CSV or plain text",
-    b"PAR1\x15": "a Parquet file. Export it as JSON Lines or CSV",
+    b"PAR1\x15": "a Parquet file. Name it as the input of batch, embed or rerank",
     b"%PDF-": "a PDF file. Extract its text first",
     b"{\\rtf": "rich text. Save it as plain text",
     b"\x1f\x8b": "compressed with gzip. Pipe it in through zcat",
@@ -38,14 +41,42 @@ codecs.register_error("llamaloom-mark", lambda error: ("\udcff", error.end))
 
 @dataclass(frozen=True, slots=True)
 class Line:
-    """One line without its ending. `number` counts from 1; `fault` says why it is unusable."""
+    """One line without its ending. `number` counts from 1; `fault` says why it is unusable.
+
+    A long line comes in pieces, and only one that a line ending follows has `ends`.
+    """
 
     number: int
     text: str
     fault: str | None = None
+    ends: bool = True
 
 
-def read_lines(
+def read_text(stream: io.BufferedIOBase, *, name: str, note: Callable[[str], None]) -> str:
+    """All of `stream`, with a line feed for each line ending."""
+    parts = []
+    for piece in read_pieces(stream, name=name, encoding=None, note=note):
+        if piece.fault:
+            raise InputError(f"Line {piece.number} of {name} is not text. Convert it to UTF-8.")
+        parts.append(piece.text + "\n" * piece.ends)
+    return "".join(parts)
+
+
+def whole_lines(pieces: Iterable[Line]) -> Iterator[Line]:
+    """Join the pieces of each line. A line that is too long to hold has only a fault."""
+    pieces = iter(pieces)
+    for piece in pieces:
+        parts, size, fault = [piece.text], len(piece.text), piece.fault
+        while not piece.ends and (more := next(pieces, None)):
+            piece, size, fault = more, size + len(more.text), fault or more.fault
+            if size <= MAX_LINE:
+                parts.append(more.text)
+        if size > MAX_LINE:
+            parts, fault = [], f"Line {piece.number} has more than {MAX_LINE:,} characters."
+        yield piece if len(parts) == 1 else Line(piece.number, "".join(parts), fault)
+
+
+def read_pieces(
     stream: io.BufferedIOBase, *, name: str, encoding: str | None, note: Callable[[str], None]
 ) -> Iterator[Line]:
     """Decode `stream` lazily. A line that cannot be decoded is marked and spoils no other."""
@@ -65,43 +96,52 @@ def read_lines(
     except (LookupError, ValueError):
         raise InputError(f"{known!r} is not a text encoding. Try utf-8 or cp1252.") from None
 
-    picked = None
-    for number, line in enumerate(_bounded_lines(text, name), start=1):
-        if line is None:
-            yield Line(number, "", f"Line {number} has more than {MAX_LINE:,} characters.")
-            continue
-        # Files joined with cat keep their marks, and DOS ends a file with Ctrl-Z.
-        line = line.lstrip("\ufeff").rstrip("\x1a")
+    picked = ""
+    # It lasts to the end of its line, since a piece may end within a character.
+    decoder: codecs.IncrementalDecoder | None = None
+    for number, line, ends, last in _raw_pieces(text, name):
         if not (known or picked or line.isascii()):
-            picked = chardetng_py.detect(_raw(line) + b"\n", allow_utf8=True, tld=_WESTERN)
+            detector = chardetng_py.EncodingDetector()
+            detector.feed(_raw(line) + b"\n" * last, last=last)
+            picked = detector.guess(allow_utf8=True, tld=_WESTERN)
             if picked != "UTF-8":
                 note(
                     f"Line {number} of {name} is not UTF-8, so it is read as "
-                    f"{picked[0].upper()}{picked[1:]}. Pass --encoding if that is wrong."
+                    f"{picked[0].upper()}{picked[1:]}: {_example(line, picked)!r}. "
+                    "Pass --encoding if that is wrong."
                 )
-        if picked and _UNDECODED.search(line):
-            line = _raw(line).decode(picked, "llamaloom-mark")
+        if decoder or (picked and _UNDECODED.search(line)):
+            decoder = decoder or codecs.getincrementaldecoder(picked)("llamaloom-mark")
+            line = decoder.decode(_raw(line), last)
+            decoder = None if last else decoder
         if line.isascii() or not _UNDECODED.search(line):
-            yield Line(number, line)
+            yield Line(number, line, None, ends)
         else:
             fault = f"Line {number} is not valid {known or picked}. Pass --encoding, or fix it."
-            yield Line(number, _UNDECODED.sub("\ufffd", line), fault)
+            yield Line(number, _UNDECODED.sub("\ufffd", line), fault, ends)
 
 
 def _raw(line: str) -> bytes:
     return line.encode("utf-8", "surrogateescape")
 
 
-def _bounded_lines(text: io.TextIOWrapper, name: str) -> Iterator[str | None]:
-    """Each line, or None for one that is too long to hold."""
+def _example(line: str, encoding: str) -> str:
+    """The part of `line` from which a person can tell whether `encoding` is right."""
+    text = _raw(line).decode(encoding, "replace")
+    start = max(0, next((n for n, c in enumerate(text) if not c.isascii()), 0) - 10)
+    return text[start : start + 30]
+
+
+def _raw_pieces(text: io.TextIOWrapper, name: str) -> Iterator[tuple[int, str, bool, bool]]:
+    """Each with its line's number, whether a line ending follows, and whether it is the last."""
+    number, ends = 0, True
     try:
-        while line := text.readline(MAX_LINE + 1):
-            if line.endswith("\n") or len(line) <= MAX_LINE:
-                yield line.removesuffix("\n")
-                continue
-            while line and not line.endswith("\n"):
-                line = text.readline(MAX_LINE)
-            yield None
+        while piece := text.readline(PIECE):
+            # Files joined with cat keep their marks, and DOS ends a file with Ctrl-Z.
+            line = (piece.lstrip("\ufeff") if ends else piece).removesuffix("\n")
+            number, ends = number + ends, piece.endswith("\n")
+            last = ends or len(piece) < PIECE
+            yield number, line.rstrip("\x1a") if last else line, ends, last
     except UnicodeError as error:
         raise InputError(f"{name} is not {text.encoding}: {error}. Check --encoding.") from None
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import hashlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from llamaloom.bulk.layout import Answers
 from llamaloom.bulk.rows import Row
 from llamaloom.bulk.template import Template
 from llamaloom.errors import ClosedError, InputError, InsufficientMemoryError, ModelError
 
 if TYPE_CHECKING:
-    from llamaloom import LLM
+    from llamaloom.api.llm.llm import LLM
 
 Record = dict[str, Any]
 
@@ -36,6 +37,8 @@ class Task:
     prompt: str
     system: str | None = None
     schema: Mapping[str, Any] | None = None
+    choices: Sequence[str] | None = None
+    regex: str | None = None
     raw: bool = False
     seed: int = 0
     sampling: Mapping[str, Any] = field(default_factory=dict)
@@ -44,6 +47,19 @@ class Task:
     def columns(self) -> tuple[str, ...]:
         """The columns that the prompt names."""
         return tuple(dict.fromkeys(Template.parse(self.prompt).columns))
+
+    @property
+    def constraint(self) -> dict[str, Any]:
+        """The keyword that makes each answer a `value`, if there is one."""
+        given = {"schema": self.schema, "choices": self.choices, "regex": self.regex}
+        return {name: value for name, value in given.items() if value is not None}
+
+    @property
+    def answers(self) -> Answers:
+        """What the records hold, for a table."""
+        if self.constraint:
+            return Answers(keys={"value": None}, schema=self.schema or {})
+        return Answers(keys={"text": "string", "finish_reason": "string"})
 
     def settings(self, model: str) -> dict[str, Any]:
         """Everything that decides the answers, given the model's fingerprint."""
@@ -54,6 +70,7 @@ class Task:
             "schema": self.schema,
             "raw": self.raw,
             "seed": self.seed,
+            **self.constraint,
             **self.sampling,
         }
 
@@ -69,7 +86,7 @@ class Task:
 
     def answer(self, llm: LLM, rows: Iterable[Row]) -> Iterator[Record]:
         """One record for each row, in order. Rows are read only a bounded way ahead."""
-        from llamaloom import Request
+        from llamaloom.api.llm.mapping import Request
 
         template = Template.parse(self.prompt)
         waiting: deque[tuple[Row, InputError | None]] = deque()
@@ -86,8 +103,9 @@ class Task:
                     waiting.append((row, None))
                     yield Request(prompt, seed=row_seed(self.seed, row.index))
 
-        given = {"system": self.system, "schema": self.schema}
-        keywords: dict[str, Any] = {name: v for name, v in given.items() if v is not None}
+        keywords = self.constraint
+        if self.system is not None:
+            keywords["system"] = self.system
         for result in llm.map(requests(), template=not self.raw, **keywords, **self.sampling):
             row, unreadable = waiting.popleft()
             if isinstance(result.error, ClosedError | InsufficientMemoryError):
@@ -95,7 +113,7 @@ class Task:
                 raise result.error
             if error := unreadable or result.error:
                 yield row_record(row, error=str(error))
-            elif self.schema is not None:
+            elif self.constraint:
                 yield row_record(row, value=result.value)
             else:
                 yield row_record(row, text=result.text, finish_reason=result.finish_reason)

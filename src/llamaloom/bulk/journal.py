@@ -8,19 +8,22 @@ any order.
 from __future__ import annotations
 
 import hashlib
+import heapq
 import itertools
 import json
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 from llamaloom.bulk.output import OutputFile
 from llamaloom.bulk.rows import Row
 from llamaloom.errors import InputError, StateError
+from llamaloom.host.files import written_atomically
 
 JOB_FORMAT = "llamaloom-batch"
 JOB_VERSION = 1
+
+Mode = Literal["new", "resume", "overwrite"]
 
 _START_OVER = "Pass --overwrite to start again, or choose another output."
 
@@ -37,11 +40,13 @@ def encode_record(record: Mapping[str, Any]) -> bytes:
 class Journal:
     """Holds the output at `path`. Call `start`, then `write` once for each row it returns."""
 
-    def __init__(self, path: Path, mode: Literal["new", "resume", "overwrite"] = "new") -> None:
+    def __init__(self, path: Path, mode: Mode = "new") -> None:
         self._file = OutputFile(path)
         self._job_path = path.with_name(path.name + ".job")
         self._resuming = mode == "resume" and self._file.size > 0
         self._done = _IndexSet()
+        self._notes: dict[str, Any] = {}
+        """What `start` adds to the job's file."""
         self.finished = 0
         """Rows in the output, from this run and earlier ones."""
         self.failed = 0
@@ -51,6 +56,11 @@ class Journal:
             raise InputError(
                 f"{path} already exists. Pass --resume to go on with it, or --overwrite."
             )
+
+    @property
+    def size(self) -> int:
+        """The output's bytes."""
+        return self._file.size
 
     def start(
         self, settings: Mapping[str, Any], rows: Iterable[Row], *, digest: str | None
@@ -66,7 +76,7 @@ class Journal:
             first = list(itertools.islice(rows, 1))
             # Emptied first, so that old rows are never found under the new job's name.
             self._file.keep(0)
-            self._save_job(job)
+            self._save_job({**job, **self._notes})
             return itertools.chain(first, rows)
 
         self._check_job(json.loads(json.dumps(job)))
@@ -81,6 +91,8 @@ class Journal:
                 gaps.append(row)
         if checksum or reached != last:
             raise self._refusal("the input has changed: its rows are not those in the output")
+        if self._notes:
+            self.remember(**self._notes)
         self._file.keep(size)
         return itertools.chain(gaps, rows)
 
@@ -98,6 +110,27 @@ class Journal:
             ) from error
         self._count(record)
         return True
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """What has been written, in the input's order."""
+        with self._file.reader() as file:
+            # The file is a few runs of rising indexes: a new one starts where a row was redone.
+            starts, last = [0], -1
+            for offset, record in _records_at(file, 0, self.size):
+                if record["index"] < last:
+                    starts.append(offset)
+                last = record["index"]
+            runs = [_records_at(file, *run) for run in itertools.pairwise([*starts, self.size])]
+            for _, record in heapq.merge(*runs, key=lambda pair: pair[1]["index"]):
+                yield record
+
+    def recalled(self, key: str) -> Any:
+        """What the job's file has under `key`, or None."""
+        return (self._saved_job() or {}).get(key)
+
+    def remember(self, **values: Any) -> None:
+        """Add to the job's file."""
+        self._save_job({**(self._saved_job() or {}), **values})
 
     def close(self) -> None:
         """Flush the output and let another run have it."""
@@ -129,20 +162,20 @@ class Journal:
         return size, last, checksum
 
     def _save_job(self, job: Mapping[str, Any]) -> None:
-        # No row is written until this is on disk, and an empty output ignores a torn copy.
-        with self._job_path.open("w", encoding="ascii") as file:
-            file.write(json.dumps(job, indent=2) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+        with written_atomically(self._job_path) as temporary:
+            temporary.write_text(json.dumps(job, indent=2) + "\n", encoding="ascii")
 
-    def _check_job(self, job: Mapping[str, Any]) -> None:
+    def _saved_job(self) -> dict[str, Any] | None:
         try:
             saved = json.loads(self._job_path.read_bytes())
-        except FileNotFoundError:
-            raise self._refusal(f"{self._job_path}, which names its job, is missing") from None
-        except (ValueError, RecursionError):
-            saved = None
-        if not isinstance(saved, dict) or saved.get("format") != JOB_FORMAT:
+        except (FileNotFoundError, ValueError, RecursionError):
+            return None
+        return saved if isinstance(saved, dict) and saved.get("format") == JOB_FORMAT else None
+
+    def _check_job(self, job: Mapping[str, Any]) -> None:
+        if not self._job_path.exists():
+            raise self._refusal(f"{self._job_path}, which names its job, is missing")
+        if (saved := self._saved_job()) is None:
             raise self._refusal(f"{self._job_path} is damaged")
         if saved.get("version") != JOB_VERSION:
             raise self._refusal(
@@ -167,6 +200,18 @@ class Journal:
 
     def _refusal(self, cause: str) -> StateError:
         return StateError(f"Cannot resume {self._file.path}: {cause}. {_START_OVER}")
+
+
+def _records_at(file: BinaryIO, start: int, end: int) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The records from byte `start` to `end`, with their offsets. Others may move `file`."""
+    while start < end:
+        file.seek(start)
+        line = file.readline()
+        if record := _decode_record(line):
+            yield start, record
+        elif line.strip() or not line:
+            raise StateError(f"{file.name} changed while the job ran.")
+        start += len(line)
 
 
 def _decode_record(line: bytes) -> dict[str, Any] | None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from llamaloom.bulk.decoding import read_lines
+from llamaloom.bulk.decoding import read_text
 from llamaloom.errors import InputError
 from llamaloom.nesting import is_deeper_than
 
@@ -53,11 +53,7 @@ def parse_json(text: str, *, first_line: int = 1, nan_is_null: bool = False) -> 
 def read_schema(path: Path, *, note: Callable[[str], None]) -> dict[str, Any]:
     """The JSON Schema in the file at `path`."""
     with path.open("rb") as stream:
-        lines = list(read_lines(stream, name=str(path), encoding=None, note=note))
-    for line in lines:
-        if line.fault:
-            raise InputError(f"Line {line.number} of {path} is not text. Save the file as UTF-8.")
-    text = "\n".join(line.text for line in lines)
+        text = read_text(stream, name=str(path), note=note)
     if not text.strip():
         raise InputError(f"The schema file {path} is empty.")
     try:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import time
 from pathlib import Path
 from typing import BinaryIO
 
-from llamaloom.errors import StateError
+from llamaloom.host.locks import busy, hold
 
 _SYNC_SECONDS = 5.0
 
@@ -22,16 +21,9 @@ class OutputFile:
         self._unused = not os.path.lexists(path)
         self._file = path.open("a+b", buffering=0)
         self._synced = time.monotonic()
-        try:
-            _lock(self._file.fileno())
-            # A run that gave up may have removed the file between our open and our lock.
-            if not os.path.samestat(os.fstat(self._file.fileno()), path.stat()):
-                raise BlockingIOError
-        except (BlockingIOError, PermissionError, FileNotFoundError):
+        if not hold(self._file.fileno(), path):
             self._file.close()
-            raise StateError(
-                f"Another run is writing {path}. Wait for it to end, or stop it."
-            ) from None
+            raise busy(path)
         self.size = os.fstat(self._file.fileno()).st_size
 
     def reader(self) -> BinaryIO:
@@ -70,24 +62,3 @@ class OutputFile:
                     self.path.unlink()
             else:
                 os.fsync(self._file.fileno())
-
-
-if sys.platform == "win32":
-    import msvcrt
-
-    def _lock(descriptor: int) -> None:
-        # Windows locks also block readers, so lock a byte that no output reaches.
-        os.lseek(descriptor, 2**60, os.SEEK_SET)
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-
-else:
-    import fcntl
-
-    def _lock(descriptor: int) -> None:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise
-        except OSError:
-            # Some network file systems have no locks, and the job can still run there.
-            return

@@ -13,26 +13,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, cast
 
+from llamaloom import extras
 from llamaloom.bulk import tables
-from llamaloom.bulk.decoding import Line, read_lines
+from llamaloom.bulk.arrays import array_items
+from llamaloom.bulk.decoding import PIECE, Line, read_pieces, whole_lines
 from llamaloom.bulk.jsontext import parse_json
 from llamaloom.bulk.rows import TEXT_COLUMN, Row, describe_columns, find_column
+from llamaloom.bulk.sheets import read_workbook
 from llamaloom.errors import InputError
 
-Format = Literal["jsonl", "csv", "tsv", "lines"]
-
-SAMPLE_LINES = 30
-"""How many lines are looked at to find the format and the header."""
+Format = Literal["jsonl", "json", "csv", "tsv", "lines"]
 
 _FENCE = re.compile(r"```\w*\s*")
 _SUFFIXES: dict[str, Format] = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
-    ".json": "jsonl",
+    ".json": "json",
     ".csv": "csv",
     ".tsv": "tsv",
     ".tab": "tsv",
 }
+_PARQUET = b"PAR1\x15"
+# A ZIP archive, and the container of Excel's older format.
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Source:
     columns: tuple[str, ...]
     format: Format | None = None
     encoding: str | None = None
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         if not all(column.strip() for column in self.columns):
@@ -61,12 +65,30 @@ class Source:
         """What to call the source in a message."""
         return str(self.path) if self.path else "standard input"
 
+    @property
+    def is_parquet(self) -> bool:
+        """Whether the source is a Parquet file, whatever its name."""
+        return self._magic().startswith(_PARQUET)
+
     def rows(self, *, note: Callable[[str], None] = lambda _: None) -> Iterator[Row]:
         """Read the rows. `note` hears of every guess made and every line skipped."""
+        is_workbook = self._magic().startswith(_WORKBOOKS)
+        if self.sheet is not None and not is_workbook:
+            raise InputError(f"--sheet is for a workbook, which {self.name} is not.")
         if self.path is None:
             yield from self.parse(cast(io.BufferedIOBase, sys.stdin.buffer), note=note)
-        else:
-            with self.path.open("rb") as stream:
+            return
+        with self.path.open("rb") as stream:
+            if is_workbook:
+                yield from read_workbook(
+                    stream, self.columns, name=self.name, sheet=self.sheet, note=note
+                )
+            elif self.is_parquet:
+                extras.require("tables", "pyarrow")
+                from llamaloom.bulk.parquet import read_parquet
+
+                yield from read_parquet(stream, self.columns, name=self.name)
+            else:
                 yield from self.parse(stream, note=note)
 
     def survey(self, *, note: Callable[[str], None] = lambda _: None) -> Survey | None:
@@ -95,20 +117,25 @@ class Source:
         return Survey(count, digest.hexdigest())
 
     def parse(self, stream: io.BufferedIOBase, *, note: Callable[[str], None]) -> Iterator[Row]:
-        """The rows in `stream`, which holds this source's bytes."""
-        lines = read_lines(stream, name=self.name, encoding=self.encoding, note=note)
-        lines = itertools.dropwhile(_blank, lines)
+        """The rows in `stream`, which holds this source's bytes, if they are text."""
+        suffix = self.path.suffix.lower() if self.path else ""
+        kind = self.format or _SUFFIXES.get(suffix)
+        pieces = read_pieces(stream, name=self.name, encoding=self.encoding, note=note)
+        if kind in ("json", "jsonl", None):
+            is_array, pieces = _opens_array(pieces, kind)
+            if is_array:
+                items = array_items(self._without_remarks(pieces, note), self.name)
+                return itertools.starmap(_json_row, enumerate(items))
+        lines: Iterator[Line] = itertools.dropwhile(_blank, whole_lines(pieces))
         sample = list(itertools.islice(lines, 1))
         if not sample:
             return iter(())
-        suffix = self.path.suffix.lower() if self.path else ""
-        kind = self.format or _SUFFIXES.get(suffix)
         if kind in ("csv", "tsv") or (kind is None and not _starts_json(sample[0].text)):
-            sample += itertools.islice(lines, SAMPLE_LINES - 1)
+            sample += itertools.islice(lines, tables.SAMPLE_LINES - 1)
         lines = itertools.chain(sample, lines)
 
         opening = next((line.text for line in sample if not _remark(line)), "")
-        if kind == "jsonl" or (kind is None and _starts_json(opening)):
+        if kind in ("json", "jsonl") or (kind is None and _starts_json(opening)):
             return self._json_rows(lines, note)
         header = None if kind == "lines" else self._header(sample, kind, suffix)
         if header is None:
@@ -120,6 +147,13 @@ class Source:
         if _FENCE.fullmatch(sample[0].text):
             lines = (line for line in lines if not _FENCE.fullmatch(line.text))
         return tables.read_table(lines, header, self.columns, note)
+
+    def _magic(self) -> bytes:
+        """How a regular file starts. The formats that this tells cannot be read from a pipe."""
+        if self.path is None or not self.path.is_file():
+            return b""
+        with self.path.open("rb") as stream:
+            return stream.read(8)
 
     def _header(
         self, sample: Sequence[Line], kind: Format | None, suffix: str
@@ -153,19 +187,53 @@ class Source:
             yield Row(index, text if line.fault else {TEXT_COLUMN: text}, line.fault)
 
     def _json_rows(self, lines: Iterable[Line], note: Callable[[str], None]) -> Iterator[Row]:
-        index = 0
-        for line in itertools.filterfalse(_blank, lines):
-            if _remark(line):
-                note(f"Line {line.number} of {self.name} is a comment and is skipped.")
-                continue
-            if index == 0 and _starts_json_document(line.text):
-                step = ".[]" if line.text.lstrip().startswith("[") else "."
+        kept = itertools.filterfalse(_blank, self._without_remarks(lines, note))
+        for index, line in enumerate(kept):
+            if index == 0 and line.text.strip() == "{":
                 raise InputError(
-                    f"{self.name} is a JSON document, but JSON Lines has one object on each "
-                    f"line. Convert it with jq -c '{step}', or pass --format lines."
+                    f"{self.name} is one JSON object, not an array of rows or a row on each line. "
+                    "Take the rows out with jq -c '.KEY[]', or pass --format lines."
                 )
             yield _json_row(index, line)
-            index += 1
+
+    def _without_remarks(
+        self, pieces: Iterable[Line], note: Callable[[str], None]
+    ) -> Iterator[Line]:
+        number, skipping = 0, False
+        for piece in pieces:
+            if piece.number != number:
+                number, skipping = piece.number, _remark(piece) and not _blank(piece)
+                if skipping:
+                    note(f"Line {number} of {self.name} is a comment and is skipped.")
+            if not skipping:
+                yield piece
+
+
+def _opens_array(pieces: Iterator[Line], kind: Format | None) -> tuple[bool, Iterator[Line]]:
+    """Whether `pieces` are a JSON array, and the same pieces again."""
+    seen: list[Line] = []
+
+    def opening() -> str:
+        for piece in itertools.islice(pieces, 100):
+            seen.append(piece)
+            if not _remark(piece):
+                return "".join(piece.text.split())
+        return ""
+
+    start = opening()
+    is_array = start.startswith("[") and (
+        kind == "json"
+        or start in ("[", "[{")
+        or start.startswith('[{"')
+        # Several lines that are each a list are more likely to be texts.
+        or (_is_list(start, seen[-1]) and (not start.endswith("]") or not opening()))
+    )
+    return is_array, itertools.chain(seen, pieces)
+
+
+def _is_list(start: str, piece: Line) -> bool:
+    is_cut = len(piece.text) == PIECE
+    return start == "[]" or (start.startswith('["') and (is_cut or start.endswith(('"]', '",'))))
 
 
 def _json_row(index: int, line: Line) -> Row:
@@ -192,9 +260,4 @@ def _remark(line: Line) -> bool:
 
 
 def _starts_json(text: str) -> bool:
-    return bool(re.match(r'\s*\{\s*["}]', text)) or _starts_json_document(text)
-
-
-def _starts_json_document(text: str) -> bool:
-    start = "".join(text[:200].split())
-    return start in ("[", "{", "[{") or start.startswith('[{"')
+    return bool(re.match(r'\s*\{\s*(?:["}]|$)', text))

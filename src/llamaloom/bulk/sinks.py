@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 
 from llamaloom.bulk.journal import encode_record
 from llamaloom.bulk.rows import Row
-from llamaloom.host.files import written_atomically
 
 
 class Sink(Protocol):
@@ -70,10 +67,3 @@ class Matrix(Stream):
 
     def _encode(self, record: Mapping[str, Any]) -> bytes:
         return np.asarray(record.get("embedding", [np.nan] * self._width), "<f4").tobytes()
-
-
-@contextlib.contextmanager
-def whole_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is complete."""
-    with written_atomically(path.resolve()) as temporary, temporary.open("wb") as stream:
-        yield stream

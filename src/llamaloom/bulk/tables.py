@@ -13,6 +13,8 @@ from llamaloom.bulk.rows import Row, describe_columns, find_column, loose_name
 from llamaloom.errors import InputError
 
 DELIMITERS = ",;\t|"
+SAMPLE_LINES = 30
+"""How many lines are looked at to find the format and the header."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ def read_table(
     lines: Iterable[Line], header: Header, columns: Sequence[str], note: Callable[[str], None]
 ) -> Iterator[Row]:
     """The rows among `lines` that lie under `header`."""
-    names = _distinct_names(header, columns)
+    names = distinct_names(header, columns)
     needed = max(names.index(find_column(column, names) or "") for column in columns) + 1
     # Only a file that pads its header pads its cells; elsewhere spaces are the user's text.
     padded = len(header.cells) > 1 and all(cell[:1] == " " for cell in header.cells[1:] if cell)
@@ -117,7 +119,8 @@ def read_table(
         index += 1
 
 
-def _distinct_names(header: Header, columns: Sequence[str]) -> list[str]:
+def distinct_names(header: Header, columns: Sequence[str]) -> list[str]:
+    """A name of its own for each column. Those in `columns` must have one already."""
     for column in columns:
         if find_column(column, header.names) is None or header.names.count(column) > 1:
             raise InputError(

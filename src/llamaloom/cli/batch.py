@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import click
 
 import llamaloom as ll
 from llamaloom.bulk.job import Record, Task
-from llamaloom.bulk.jsontext import read_schema
 from llamaloom.bulk.rows import Row
 from llamaloom.cli import options as shared
 from llamaloom.cli import rowjobs
+from llamaloom.cli.constraints import constraint_keywords, constraint_options
+from llamaloom.cli.notes import Notes
 from llamaloom.cli.progress import progress_bars
 from llamaloom.errors import InputError
 from llamaloom.models.inspection import fingerprint, read_gguf
@@ -27,12 +27,7 @@ _Work = Callable[[Iterator[Row]], Iterator[Record]]
 @click.command()
 @click.option("-p", "--prompt", required=True, help="The prompt, with {column} for each cell.")
 @click.option("-s", "--system", help="A system message, the same for every row.")
-@click.option(
-    "--schema",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="A JSON Schema file that every answer must follow.",
-)
-@click.option("--show-schema", is_flag=True, help="Show the schema to the model too.")
+@constraint_options
 @click.option("--raw", is_flag=True, help="Complete the prompt as it is, with no chat template.")
 @click.option("--ray", metavar="ADDRESS", help="Run on Ray: auto, HOST:PORT, or local to start it.")
 @click.option(
@@ -46,18 +41,19 @@ _Work = Callable[[Iterator[Row]], Iterator[Record]]
 @shared.sampling_options
 @shared.engine_options
 def command(**options: Any) -> None:
-    """Run a prompt over every row of INPUT: JSON Lines, CSV, TSV or plain lines.
+    """Run a prompt over every row of INPUT: CSV, xlsx, Parquet, JSON, JSON Lines or plain lines.
 
-    Each output line has the row's "index", its "input", and "text", "value" or "error". A plain
-    line has one column, {text}. With no INPUT, rows are read from standard input.
+    A table that -o names gets the input's columns, with the answer or the schema's fields beside
+    them. A line of JSON Lines has the row's "index", its "input", and "text", "value" or "error".
+    A plain line has one column, {text}. With no INPUT, rows are read from standard input.
     """
     task = _task(options)
     if options["workers"] and options["ray"] is None:
         raise InputError("--workers needs --ray. On one machine, pass --ray local.")
     engines = _in_process if options["ray"] is None else _on_ray
     source = rowjobs.open_source(options, task.columns)
-    with rowjobs.open_sink(options) as sink:
-        survey = source.survey(note=rowjobs.Notes())
+    with rowjobs.open_sink(options, source, task.answers) as sink:
+        survey = source.survey(note=Notes())
         with engines(task, options) as (model, work):
             settings = task.settings(model)
             rowjobs.run_job(source, survey, work, sink, settings, quiet=options["quiet"])
@@ -92,19 +88,17 @@ def _on_ray(task: Task, options: dict[str, Any]) -> Iterator[tuple[str, _Work]]:
 
 
 def _task(options: dict[str, Any]) -> Task:
-    rowjobs.check_text(prompt=options["prompt"], system=options["system"])
+    shared.check_text(prompt=options["prompt"], system=options["system"])
     if options["raw"] and options["system"] is not None:
         raise InputError("--raw has no system message. Put its text in --prompt.")
-    sampling = shared.sampling_keywords(options)
-    if options["show_schema"]:
-        if options["raw"] or not options["schema"]:
-            raise InputError("--show-schema needs --schema, and does not go with --raw.")
-        sampling["show_schema"] = True
+    keywords = shared.sampling_keywords(options) | constraint_keywords(options)
     return Task(
         prompt=options["prompt"],
         system=options["system"],
-        schema=options["schema"] and read_schema(options["schema"], note=rowjobs.Notes()),
+        schema=keywords.pop("schema", None),
+        choices=keywords.pop("choices", None),
+        regex=keywords.pop("regex", None),
         raw=options["raw"],
-        seed=sampling.pop("seed", 0),
-        sampling=sampling,
+        seed=keywords.pop("seed", 0),
+        sampling=keywords,
     )

@@ -10,13 +10,17 @@ import click
 
 import llamaloom as ll
 from llamaloom.bulk.encoding import encode_rows
-from llamaloom.bulk.sinks import Matrix, whole_file
+from llamaloom.bulk.layout import Answers
+from llamaloom.bulk.sinks import Matrix
 from llamaloom.cli import rowjobs
+from llamaloom.cli.notes import Notes
+from llamaloom.cli.options import check_text
 from llamaloom.cli.progress import progress_bars
 from llamaloom.models.inspection import fingerprint, read_gguf
 from llamaloom.runtime.sources import resolve
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_ANSWERS = Answers(keys={"embedding": "vector"})
 _PER_CALL = ("role", "normalize", "dimensions", "truncate")
 _SETTINGS = (*_PER_CALL, "column", "pooling", "prefix", "max_length")
 
@@ -39,21 +43,21 @@ _SETTINGS = (*_PER_CALL, "column", "pooling", "prefix", "max_length")
 @click.option("--dimensions", type=click.IntRange(min=1), help="Keep this many leading numbers.")
 @click.option("--normalize/--no-normalize", default=True, help="Unit length, which is the default.")
 def command(**options: Any) -> None:
-    """Embed one column of every row of INPUT: JSON Lines, CSV, TSV or plain lines.
+    """Embed one column of every row of INPUT: CSV, xlsx, Parquet, JSON, JSON Lines or plain lines.
 
-    An output named *.npy is a float32 matrix, with NaN for a row that failed. Any other is JSON
-    Lines with "index", "input", and "embedding" or "error".
+    An output named *.npy is a float32 matrix, with NaN for a row that failed. A table gets the
+    input's columns, "embedding" and "error". JSON Lines have "index", "input", and one of those.
     """
-    rowjobs.check_text(prefix=options["prefix"])
+    check_text(prefix=options["prefix"])
     source = rowjobs.open_source(options, (options["column"],))
     output = rowjobs.output_path(options)
     npy = output if output and output.suffix.lower() == ".npy" else None
     with ExitStack() as stack:
         if npy:
-            rowjobs.refuse_existing(npy, options)
+            temporary = stack.enter_context(rowjobs.whole_output(npy, options))
         else:
-            sink = stack.enter_context(rowjobs.open_sink(options))
-        survey = source.survey(note=rowjobs.Notes())
+            sink = stack.enter_context(rowjobs.open_sink(options, source, _ANSWERS))
+        survey = source.survey(note=Notes())
         with progress_bars() as on_progress:
             path = resolve(options["source"], on_progress=on_progress)
             embedder = ll.Embedder(
@@ -68,7 +72,7 @@ def command(**options: Any) -> None:
         keywords = {name: options[name] for name in _PER_CALL}
         width = embedder.embed([], **keywords).shape[1]
         if npy:
-            sink = matrix = Matrix(stack.enter_context(whole_file(npy)), width)
+            sink = matrix = Matrix(stack.enter_context(temporary.open("wb")), width)
 
         def encode(texts: list[str]) -> list[dict[str, Any]]:
             vectors = embedder.embed(texts, **keywords)

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import click
 
+from llamaloom.errors import InputError
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -45,6 +47,22 @@ _SAMPLING = {
     "repeat_penalty": (click.FloatRange(min=0, min_open=True), "Above 1 discourages repeats."),
     "seed": (click.IntRange(min=0), "Makes sampling repeatable."),
 }
+
+
+def add_options(command: _Command, *options: Callable[[Any], Any]) -> _Command:
+    """Add `options`, which the help then lists in this order."""
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def check_text(**texts: str | None) -> None:
+    """Refuse an argument whose bytes the shell passed in another encoding."""
+    for name, text in texts.items():
+        try:
+            (text or "").encode()
+        except UnicodeEncodeError:
+            raise InputError(f"--{name} is not valid UTF-8. Check your locale.") from None
 
 
 def _add(command: _Command, table: dict[str, Any]) -> _Command:

@@ -11,14 +11,19 @@ import click
 
 import llamaloom as ll
 from llamaloom.bulk.encoding import best_first, encode_rows
+from llamaloom.bulk.export.table import Table, names_table
 from llamaloom.bulk.job import Record
 from llamaloom.bulk.journal import encode_record
-from llamaloom.bulk.sinks import whole_file
+from llamaloom.bulk.layout import Answers
+from llamaloom.bulk.reader import Source
 from llamaloom.cli import rowjobs
 from llamaloom.cli.meter import Meter
+from llamaloom.cli.notes import Notes
+from llamaloom.cli.options import check_text
 from llamaloom.cli.progress import progress_bars
 
 DEFAULT_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
+_ANSWERS = Answers(keys={"index": "integer", "score": "number", "logit": "number"})
 
 
 @click.command()
@@ -29,14 +34,26 @@ DEFAULT_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 def command(**options: Any) -> None:
     """Order the rows of INPUT by how well one column answers a query.
 
-    The output is JSON Lines, best first, with "index", "input", "score" and "logit". Rows that
-    failed come last, with "error".
+    The rows come best first, with their "index", "score" and "logit". Those that failed come
+    last, with "error".
     """
-    rowjobs.check_text(query=options["query"])
+    check_text(query=options["query"])
     source = rowjobs.open_source(options, (options["column"],))
-    if output := rowjobs.output_path(options):
-        rowjobs.refuse_existing(output, options)
-    survey = source.survey(note=rowjobs.Notes())
+    output = rowjobs.output_path(options)
+    table = Table(output, source, _ANSWERS) if output and names_table(output) else None
+    with rowjobs.whole_output(output, options) if output else nullcontext() as file:
+        ordered, meter = _ranked(source, options)
+        if file and table:
+            table.write(file, lambda: ordered)
+        else:
+            with file.open("wb") if file else nullcontext(sys.stdout.buffer) as stream:
+                stream.writelines(map(encode_record, ordered))
+                stream.flush()
+    meter.summarise()
+
+
+def _ranked(source: Source, options: dict[str, Any]) -> tuple[list[Record], Meter]:
+    survey = source.survey(note=Notes())
     with progress_bars() as on_progress:
         keywords = rowjobs.encoder_keywords(options)
         reranker = ll.Reranker(options["source"], on_progress=on_progress, **keywords)
@@ -47,14 +64,10 @@ def command(**options: Any) -> None:
         return [{"score": r.score, "logit": r.logit} for r in sorted(ranked, key=lambda r: r.index)]
 
     def records() -> Iterator[Record]:
-        rows = source.rows() if survey else source.rows(note=rowjobs.Notes())
+        rows = source.rows() if survey else source.rows(note=Notes())
         for record in encode_rows(rows, options["column"], encode):
             meter.count(record)
             yield record
 
-    with reranker, whole_file(output) if output else nullcontext(sys.stdout.buffer) as stream:
-        with meter:
-            ordered = best_first(records(), options["top"])
-        stream.writelines(map(encode_record, ordered))
-        stream.flush()
-    meter.summarise()
+    with reranker, meter:
+        return best_first(records(), options["top"]), meter

@@ -7,22 +7,26 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import click
 
+from llamaloom.bulk.export.table import Table, TableJournal, journal_path, names_table
 from llamaloom.bulk.job import Record
-from llamaloom.bulk.journal import Journal
-from llamaloom.bulk.reader import Source, Survey
+from llamaloom.bulk.journal import Journal, Mode
+from llamaloom.bulk.layout import Answers
+from llamaloom.bulk.reader import Format, Source, Survey
 from llamaloom.bulk.rows import Row
 from llamaloom.bulk.sinks import Sink, Stream
 from llamaloom.cli.meter import Meter
-from llamaloom.cli.options import kernels_option, load_keywords
+from llamaloom.cli.notes import Notes
+from llamaloom.cli.options import add_options, kernels_option, load_keywords
 from llamaloom.errors import InputError
+from llamaloom.host.files import written_atomically
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _Decorator = Callable[[Any], Any]
-_MOST_NOTES = 10
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 
 resume_option = click.option("--resume", is_flag=True, help="Go on with a job that was stopped.")
 
@@ -30,24 +34,31 @@ resume_option = click.option("--resume", is_flag=True, help="Go on with a job th
 def file_options(command: _Command) -> _Command:
     """Add the input and the output. `open_source` and `open_sink` collect them."""
     file = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
-    return _apply(
+    return add_options(
         command,
         click.argument("input", type=file, default="-"),
-        click.option("-o", "--output", type=file, default="-", help="By default, standard output."),
+        click.option(
+            "-o",
+            "--output",
+            type=file,
+            default="-",
+            help="A *.csv, *.tsv or *.parquet table, or JSON Lines. By default, standard output.",
+        ),
         click.option("--overwrite", is_flag=True, help="Replace the output if it exists."),
         click.option(
             "--format",
-            type=click.Choice(["jsonl", "csv", "tsv", "lines"]),
-            help="The input's format. By default, found from its name and content.",
+            type=click.Choice(get_args(Format)),
+            help="The format of a text input. By default, found from its name and content.",
         ),
         click.option("--encoding", help="The input's text encoding, such as shift_jis."),
+        click.option("--sheet", help="A workbook's sheet. By default, the first with the columns."),
         click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary."),
     )
 
 
 def encoder_options(default_model: str) -> _Decorator:
     """Add the options of a command that runs an encoder."""
-    return lambda command: _apply(
+    return lambda command: add_options(
         command,
         click.option(
             "-m",
@@ -74,30 +85,6 @@ def encoder_keywords(options: Mapping[str, Any]) -> dict[str, Any]:
     return load_keywords(options, ("max_length", "threads", "gpu_layers"))
 
 
-def check_text(**texts: str | None) -> None:
-    """Refuse an argument whose bytes the shell passed in another encoding."""
-    for name, text in texts.items():
-        try:
-            (text or "").encode()
-        except UnicodeEncodeError:
-            raise InputError(f"--{name} is not valid UTF-8. Check your locale.") from None
-
-
-class Notes:
-    """Prints what a reader guessed or skipped, up to a point."""
-
-    def __init__(self) -> None:
-        self._count = 0
-
-    def __call__(self, text: str) -> None:
-        self._count += 1
-        # A count of bad rows matters more than the skipped lines that came before it.
-        if self._count <= _MOST_NOTES or not text.startswith("Line "):
-            click.echo(f"Note: {text}", err=True)
-        elif self._count == _MOST_NOTES + 1:
-            click.echo("Note: Further notes on single lines are left out.", err=True)
-
-
 def open_source(options: Mapping[str, Any], columns: tuple[str, ...]) -> Source:
     """The input that the options name."""
     path = None if str(options["input"]) == "-" else options["input"]
@@ -106,13 +93,15 @@ def open_source(options: Mapping[str, Any], columns: tuple[str, ...]) -> Source:
     if path is not None and not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
     output = output_path(options)
-    with contextlib.suppress(OSError):
-        given = path.stat() if path else os.fstat(sys.stdin.fileno())
-        if output and output.is_file() and os.path.samestat(given, output.stat()):
-            raise InputError(f"{output} is both the input and the output. Choose another output.")
-    return Source(
-        path=path, columns=columns, format=options["format"], encoding=options["encoding"]
-    )
+    for written in (output, journal_path(output)) if output else ():
+        with contextlib.suppress(OSError):
+            given = path.stat() if path else os.fstat(sys.stdin.fileno())
+            if written.is_file() and os.path.samestat(given, written.stat()):
+                raise InputError(
+                    f"{written} is both the input and the output. Choose another output."
+                )
+    reading = {name: options[name] for name in ("format", "encoding", "sheet")}
+    return Source(path=path, columns=columns, **reading)
 
 
 def output_path(options: Mapping[str, Any]) -> Path | None:
@@ -125,31 +114,60 @@ def output_path(options: Mapping[str, Any]) -> Path | None:
     return path
 
 
-def refuse_existing(path: Path, options: Mapping[str, Any]) -> None:
-    """For an output that is written whole, and so cannot be resumed."""
+@contextlib.contextmanager
+def whole_output(path: Path, options: Mapping[str, Any]) -> Iterator[Path]:
+    """A file that takes the place of `path` once it is complete, and so cannot be resumed."""
     if options.get("resume"):
-        raise InputError(f"{path} cannot be resumed. Write JSON Lines if you need --resume.")
+        raise InputError(f"{path} cannot be resumed. Write Parquet or JSON Lines for --resume.")
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file. Choose another output.")
-    if path.exists() and path.stat().st_size and not options["overwrite"]:
-        raise InputError(f"{path} already exists. Pass --overwrite to replace it.")
+    _refuse_workbook(path)
+    with written_atomically(path, alone=True) as temporary:
+        if path.exists() and path.stat().st_size and not options["overwrite"]:
+            raise InputError(f"{path} already exists. Pass --overwrite to replace it.")
+        yield temporary
 
 
 @contextlib.contextmanager
-def open_sink(options: Mapping[str, Any]) -> Iterator[Sink]:
-    """The JSON Lines output that the options name. It is untouched until its `start`."""
+def open_sink(options: Mapping[str, Any], source: Source, answers: Answers) -> Iterator[Sink]:
+    """The output that the options name. It is untouched until its `start`."""
     path, resume, overwrite = output_path(options), options["resume"], options["overwrite"]
     if resume and overwrite:
         raise InputError("--resume and --overwrite contradict each other. Pass one of them.")
     if path is not None and (path.is_file() or not path.exists()):
-        journal = Journal(path, "resume" if resume else "overwrite" if overwrite else "new")
-        with contextlib.closing(journal):
+        mode: Mode = "resume" if resume else "overwrite" if overwrite else "new"
+        with contextlib.closing(_journal(path, mode, source, answers)) as journal:
             yield journal
     elif resume:
         raise InputError("Only a file can be resumed. Name it with -o.")
     else:
         with path.open("wb") if path else contextlib.nullcontext(sys.stdout.buffer) as stream:
             yield Stream(stream)
+
+
+def _journal(path: Path, mode: Mode, source: Source, answers: Answers) -> Journal:
+    if not names_table(path) and path.suffix.lower() not in _WORKBOOKS:
+        return Journal(path, mode)
+    if mode == "resume" and _holds_json_lines(path):
+        Notes()(f"{path} was begun as JSON Lines, so it goes on as that.")
+        return Journal(path, mode)
+    _refuse_workbook(path)
+    return TableJournal(Table(path, source, answers), mode)
+
+
+def _holds_json_lines(path: Path) -> bool:
+    """Jobs of the first release wrote them under any name."""
+    if not path.exists() or journal_path(path).exists():
+        return False
+    with path.open("rb") as file:
+        return file.read(1) in (b"{", b"\0")
+
+
+def _refuse_workbook(path: Path) -> None:
+    if path.suffix.lower() in _WORKBOOKS:
+        raise InputError(
+            f"Workbooks are not written. Name {path.with_suffix('.csv')}, which spreadsheets open."
+        )
 
 
 def run_job(
@@ -171,14 +189,10 @@ def run_job(
             for record in work(pending):
                 if sink.write(record):
                     meter.count(record)
+        if isinstance(sink, TableJournal):
+            sink.finish()
     except KeyboardInterrupt:
         advice = " Run again with --resume to go on." if isinstance(sink, Journal) else ""
         click.echo(f"Stopped after {sink.finished:,} rows.{advice}", err=True)
         raise click.exceptions.Exit(130) from None
     meter.summarise()
-
-
-def _apply(command: _Command, *decorators: _Decorator) -> _Command:
-    for decorator in reversed(decorators):
-        command = decorator(command)
-    return command

@@ -2,43 +2,59 @@
 
 from __future__ import annotations
 
-import json
+import re
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
-from llamaloom.api.llm.llm import LLM
-from llamaloom.api.results import Result
 from llamaloom.cli import options as shared
+from llamaloom.cli import piped
+from llamaloom.cli.constraints import constraint_keywords, constraint_options
 from llamaloom.cli.escapes import printable
+from llamaloom.cli.notes import Notes
 from llamaloom.cli.progress import progress_bars
 from llamaloom.errors import InputError
 from llamaloom.events import TextEvent
+from llamaloom.models.sources import parse_hub
+
+if TYPE_CHECKING:
+    from llamaloom.api.results import Result
 
 
-@click.command()
+@click.command(context_settings={"allow_extra_args": True})
 @click.argument("prompt", required=False)
 @shared.model_option
 @click.option("-s", "--system", help="A system message.")
+@click.option(
+    "--stdin/--no-stdin",
+    default=None,
+    help="Wait for piped text however late it comes, or never read it.",
+)
+@constraint_options
 @click.option("--raw", is_flag=True, help="Continue the prompt, with no chat template.")
 @click.option("--stats", is_flag=True, help="Print token counts and speeds on stderr.")
 @shared.sampling_options
 @shared.engine_options
-def command(
-    prompt: str | None, source: str, system: str | None, raw: bool, stats: bool, **options: Any
-) -> None:
-    """Answer PROMPT, or what comes on stdin, and stream the answer to stdout."""
-    if raw and system:
+def command(prompt: str | None, source: str, system: str | None, **options: Any) -> None:
+    """Answer PROMPT, and stream the answer to stdout.
+
+    Text that is piped in is put before PROMPT, or is the whole prompt.
+    """
+    from llamaloom.api.llm.llm import LLM
+
+    _check_arguments(prompt or "", click.get_current_context())
+    if options["raw"] and system:
         raise InputError("--system needs a chat template, so it does not go with --raw.")
-    text = _read_stdin() if prompt in (None, "-") else prompt
-    if not text or not text.strip():
-        raise InputError('There is no prompt. Pass one, as in: llamaloom run "Hello"')
+    keywords = shared.sampling_keywords(options) | constraint_keywords(options)
+    text, pipe = _question(prompt, options["stdin"])
     with progress_bars() as on_progress:
         llm = LLM(source, on_progress=on_progress, **shared.engine_keywords(options))
-    keywords = shared.sampling_keywords(options)
     with llm:
-        if raw:
+        if pipe and (before := pipe.read(wait=bool(options["stdin"])).rstrip()):
+            text = f"{before}\n\n{text}"
+        if options["raw"]:
             stream = llm.stream_complete(text, **keywords)
         else:
             stream = llm.stream_chat(text, system=system, **keywords)
@@ -47,21 +63,34 @@ def command(
                 if isinstance(event, TextEvent):
                     _write(event.text)
     _write("\n")
-    if stats:
+    if options["stats"]:
         click.echo(_speeds(stream.result), err=True)
 
 
-def _read_stdin() -> str:
-    if sys.stdin is None or sys.stdin.isatty():
-        return ""
-    data = sys.stdin.buffer.read()
-    try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"stdin is not UTF-8 text: byte {error.start:,} is {error.object[error.start]:#04x}. "
-            "Convert it, as with iconv -f WINDOWS-1252 -t UTF-8."
-        ) from None
+def _check_arguments(prompt: str, context: click.Context) -> None:
+    """Other tools take the model as their first argument."""
+    unnamed = context.get_parameter_source("source") is not ParameterSource.COMMANDLINE
+    if unnamed and (parse_hub(prompt) or re.fullmatch(r"\S+\.gguf", prompt, re.IGNORECASE)):
+        hint = f'{prompt} looks like a model. To use it: llamaloom run -m {prompt} "Your question"'
+        # "TCP/IP" and "3/4" have the same form, and are prompts.
+        if context.args or re.search(r"[A-Za-z][-.:\d]", prompt):
+            raise InputError(hint)
+        Notes()(hint)
+    if context.args:
+        context.fail(f"Got an extra argument, {context.args[0]!r}. Put the prompt in quotes.")
+
+
+def _question(prompt: str | None, stdin: bool | None) -> tuple[str, piped.PipedText | None]:
+    """The question, and the pipe that may yet bring text to go before it."""
+    reads = sys.stdin is not None and (piped.is_redirected() if stdin is None else stdin)
+    if prompt and prompt.strip() and prompt != "-":
+        return prompt, piped.PipedText() if reads and (
+            stdin or not piped.is_partly_read()
+        ) else None
+    text = piped.PipedText().read(wait=prompt in (None, "-") or bool(stdin)) if reads else ""
+    if not text.strip():
+        raise InputError('There is no prompt. Pass one, as in: llamaloom run "Hello"')
+    return text, None
 
 
 def _write(text: str) -> None:

@@ -1,16 +1,21 @@
-"""Where the cache lies, and how a file gets into it whole or not at all."""
+"""Where the cache lies, and how a file is written whole or not at all."""
 
 from __future__ import annotations
 
+import errno
+import itertools
 import os
 import shutil
+import stat
 import sys
-import uuid
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from llamaloom.errors import ModelError
+from llamaloom.host.locks import busy, hold, is_at
 from llamaloom.host.sizes import format_bytes
 
 
@@ -32,17 +37,75 @@ def stamp(path: Path) -> str:
 
 
 @contextmanager
-def written_atomically(path: Path) -> Iterator[Path]:
-    """Yield a `.tmp` path to write, which takes the place of `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f"{uuid.uuid4().hex}.tmp")
-    try:
-        yield temporary
-        with temporary.open("rb+") as file:
+def written_atomically(path: Path, *, alone: bool = False) -> Iterator[Path]:
+    """Yield a `.tmp` path to write, which takes the place of `path` if the block succeeds.
+
+    A link is followed, and an existing file keeps its mode and owner. What a killed writer left is
+    removed. With `alone`, a second writer is refused; without, the last to finish wins.
+    """
+    target = Path(os.path.realpath(path))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    before = target.stat() if os.path.lexists(target) else None
+    if before and not stat.S_ISREG(before.st_mode):
+        raise OSError(errno.EINVAL, "Not a regular file", str(path))
+    temporary, file = _temporary_for(target, 0o600 if before else 0o666, alone)
+    with file:
+        try:
+            yield temporary
+            if not is_at(file.fileno(), temporary):
+                raise busy(path)
             os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+            if before:
+                _inherit(temporary, before)
+            _close_on_windows(file)
+            temporary.replace(target)
+        except BaseException:
+            if file.closed or is_at(file.fileno(), temporary):
+                _close_on_windows(file)
+                temporary.unlink(missing_ok=True)
+            raise
+
+
+def _temporary_for(target: Path, mode: int, alone: bool) -> tuple[Path, BinaryIO]:
+    # A name that the next writer can work out spares it a search of the folder.
+    stem = f"{target.name[:40]}.{zlib.crc32(os.fsencode(target.name)):08x}"
+    for place in range(1) if alone else itertools.count():
+        temporary = target.with_name(f"{stem}.{place}.tmp")
+        if file := _claim(temporary, mode):
+            return temporary, file
+    raise busy(target)
+
+
+def _claim(temporary: Path, mode: int) -> BinaryIO | None:
+    """Make and lock `temporary`, unless a writer that is alive has it."""
+    with suppress(OSError), temporary.open("rb+") as left:
+        if hold(left.fileno(), temporary):
+            _close_on_windows(left)
+            temporary.unlink()
+    try:
+        file = open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode))  # noqa: SIM115
+    except FileExistsError:
+        return None
+    if hold(file.fileno(), temporary):
+        return file
+    file.close()
+    return None
+
+
+def _close_on_windows(file: BinaryIO) -> None:
+    """Windows moves no file that is open. Elsewhere the lock is kept until the move is done."""
+    if sys.platform == "win32":
+        file.close()
+
+
+def _inherit(temporary: Path, before: os.stat_result) -> None:
+    # Only root may give a file away, and some file systems have no modes.
+    if sys.platform != "win32":
+        for owner, group in ((-1, before.st_gid), (before.st_uid, -1)):
+            with suppress(OSError):
+                os.chown(temporary, owner, group)
+    with suppress(OSError):
+        temporary.chmod(stat.S_IMODE(before.st_mode))
 
 
 def require_space(folder: Path, needed: int, purpose: str) -> None:

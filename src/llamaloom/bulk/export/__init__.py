@@ -1,0 +1,1 @@
+"""Finished records as a table: CSV or Parquet."""

@@ -1,0 +1,99 @@
+"""Rows from a Parquet file, a few at a time, with each value as JSON can hold it."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from llamaloom.bulk.rows import Row, describe_columns, find_column
+from llamaloom.errors import InputError
+
+_BATCH_ROWS = 256
+
+
+def read_parquet(stream: BinaryIO, columns: Sequence[str], *, name: str) -> Iterator[Row]:
+    """Every row of the file, so that a row's index is its position."""
+    indexes = itertools.count()
+    with _readable(name):
+        names = pq.read_schema(stream).names
+        if missing := [column for column in columns if find_column(column, names) is None]:
+            raise InputError(
+                f"{name} has no column {describe_columns(missing)}. "
+                f"It has {describe_columns(names)}."
+            )
+        if len(set(names)) < len(names):
+            raise InputError(f"{name} has two columns of one name. Rename one.")
+        for batch in batches(stream, name):
+            for cells in zip(*map(_values, batch.columns), strict=True):
+                yield Row(next(indexes), dict(zip(names, cells, strict=True)))
+
+
+def batches(stream: BinaryIO, name: str) -> Iterator[Any]:
+    """The file's rows as Arrow holds them. Small buffers keep a large row group out of memory."""
+    with _readable(name):
+        file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=2**16)
+        yield from file.iter_batches(_BATCH_ROWS, use_threads=False)
+
+
+@contextlib.contextmanager
+def _readable(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, OverflowError, KeyError) as error:
+        raise InputError(
+            f"{name} cannot be read as Parquet: {str(error).rstrip('.'):.200}.",
+            remedy="Copy or export it again.",
+        ) from None
+
+
+def _values(column: Any) -> list[Any]:
+    if pa.types.is_float32(column.type):
+        # By way of its shortest text, so that 0.1 does not become 0.10000000149.
+        column = column.cast(pa.string()).cast(pa.float64())
+    elif pa.types.is_timestamp(column.type) or pa.types.is_time(column.type):
+        column = pc.replace_substring_regex(column.cast(pa.string()), r"\.0+($|[Z+-])", r"\1")
+    elif (kind := _without_nanoseconds(column.type)) != column.type:
+        column = column.cast(kind, safe=False)
+    return [_plain(value) for value in column.to_pylist()]
+
+
+def _without_nanoseconds(kind: Any) -> Any:
+    """Python's times have none, and Arrow would give them only where pandas is installed."""
+    if getattr(kind, "unit", None) == "ns":
+        if pa.types.is_timestamp(kind):
+            return pa.timestamp("us", kind.tz)
+        return pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us")
+    fields = [kind.field(place) for place in range(kind.num_fields)]
+    changed = [field.with_type(_without_nanoseconds(field.type)) for field in fields]
+    if changed == fields:
+        return kind
+    if pa.types.is_map(kind):
+        return pa.map_(*changed[0].type)
+    return pa.struct(changed) if pa.types.is_struct(kind) else pa.large_list(changed[0])
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return base64.b64encode(value).decode()
+    return str(value)

@@ -1,0 +1,174 @@
+"""Tables as the output of batch, embed and rerank."""
+
+import csv
+import datetime
+import json
+import subprocess
+import sys
+import time
+from decimal import Decimal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from numpy.testing import assert_allclose
+
+import llamaloom as ll
+from llamaloom.cli import rowjobs
+from tests.cli.rowjobs import PROGRAM, invoke, records
+from tests.support.tiny_encoders import write_bert
+from tests.support.tiny_models import write_model
+
+TYPED = pa.table(
+    {
+        "id": pa.array([1, 2, None], pa.int8()),
+        "text": ["owls", None, "water boils"],
+        "when": pa.array([1, 2, 3], pa.timestamp("ns", "UTC")),
+        "price": [Decimal("1.50"), None, Decimal("2.25")],
+        "day": [datetime.date(2024, 1, 2)] * 3,
+        "blob": [b"\xff", b"", None],
+        "tag": pa.array(["a", "b", "a"]).dictionary_encode(),
+    }
+)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tables")
+    return {
+        "batch": write_model(folder / "tiny.gguf", context_size=512),
+        "embed": write_bert(folder / "bert.gguf"),
+        "rerank": write_bert(folder / "cross.gguf", labels=1),
+    }
+
+
+@pytest.fixture
+def job(models, tmp_path, monkeypatch):
+    """Each command's arguments, in a folder with in.csv."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.csv").write_text("id,text\n" + "".join(f"{n},row {n}\n" for n in range(6)))
+    own = {"batch": ("-p", "Say {text}", "--max-tokens", "4"), "rerank": ("--query", "water")}
+    return {
+        name: (name, "-m", str(path), "--threads", "1", *own.get(name, ()))
+        for name, path in models.items()
+    }
+
+
+def rows(name):
+    if name.endswith(".parquet"):
+        return pq.read_table(name).to_pylist()
+    with open(name, encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file, delimiter="\t" if name.endswith("tsv") else ","))
+
+
+@pytest.mark.parametrize("name", ["out.csv", "OUT.CSV", "out.tsv", "out.parquet"])
+def test_the_answer_stands_beside_the_inputs_columns(job, name):
+    asked = (*job["batch"], "in.csv", "--choices", "yes,no")
+    invoke(*asked, "-o", name)
+    error = None if name.endswith("parquet") else ""
+    assert rows(name) == [
+        {**record["input"], "output": record["value"], "error": error}
+        for record in records(invoke(*asked))
+    ]
+
+
+def test_a_schemas_fields_are_typed_columns_that_leave_the_input_its_names(job, tmp_path):
+    fields = {"id": {"const": 7}, "ok": {"const": True}, "tags": {"const": ["a"]}}
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    (tmp_path / "s.json").write_text(json.dumps(schema))
+    asked = (*job["batch"], "in.csv", "--schema", "s.json", "--max-tokens", 99)
+    invoke(*asked, "-o", "out.parquet")
+    invoke(*asked, "-o", "out.csv")
+    assert list(rows("out.csv")[0]) == ["id", "text", "output_id", "ok", "tags", "error"]
+    assert list(rows("out.csv")[0].values()) == ["0", "row 0", "7", "true", '["a"]', ""]
+    assert list(rows("out.parquet")[0].values()) == ["0", "row 0", 7, True, ["a"], None]
+
+
+def test_parquet_keeps_its_types_through_embed_and_rerank(job, models):
+    pq.write_table(TYPED, "in.parquet")
+    invoke(*job["embed"], "in.parquet", "-o", "vectors.parquet")
+    invoke(*job["rerank"], "in.parquet", "-o", "ranked.parquet")
+    vectors, ranked = pq.read_table("vectors.parquet"), pq.read_table("ranked.parquet")
+    assert vectors.select(TYPED.column_names).equals(TYPED)
+    assert vectors["embedding"].type == pa.list_(pa.float32())
+    with ll.Embedder(models["embed"], threads=1) as embedder:
+        assert_allclose(vectors["embedding"][0].as_py(), embedder.embed(["owls"])[0], atol=3e-3)
+    assert vectors["embedding"][1].as_py() is None and "null" in vectors["error"][1].as_py()
+    order = [record["index"] for record in records(invoke(*job["rerank"], "in.parquet"))]
+    assert ranked["index"].to_pylist() == order != [0, 1, 2]
+    assert ranked.select(range(6)).equals(TYPED.select(range(6)).take(order))
+
+
+def test_an_empty_input_gives_a_header(job, tmp_path):
+    invoke(*job["batch"], "-o", "out.csv", stdin="")
+    assert (tmp_path / "out.csv").read_text("utf-8-sig") == "text,output,finish_reason,error\n"
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
+def test_a_stopped_job_resumes_to_the_same_table_in_the_same_order(job, tmp_path, name):
+    asked = (*job["batch"], "in.csv", "-o", name, "--resume", "--temperature", 1, "--top-k", 3)
+    invoke(*asked)
+    whole, journal = rows(name), tmp_path / f"{name}.rows"
+    lines = journal.read_bytes().splitlines(keepends=True)
+    journal.write_bytes(b"".join([lines[0], lines[2], lines[3], lines[4][:9]]))
+    (tmp_path / name).unlink()
+    assert "Finished 3 rows" in invoke(*asked).stderr
+    assert rows(name) == whole
+    assert "Finished 0 rows" in invoke(*asked).stderr
+    assert rows(name) == whole
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_every_row_lands_once_through_a_kill(job, tmp_path):
+    (tmp_path / "in.txt").write_text("".join(f"row {n}\n" for n in range(400)))
+    asked, journal = (*job["batch"], "in.txt", "-o", "out.csv"), tmp_path / "out.csv.rows"
+    with subprocess.Popen([*PROGRAM, *asked]) as child:
+        while not (journal.exists() and journal.stat().st_size) and child.poll() is None:
+            time.sleep(0.002)
+        child.kill()
+    with pytest.raises(ll.InputError, match=r"did not finish.*--resume"):
+        invoke(*asked)
+    invoke(*asked, "--resume")
+    assert [row["text"] for row in rows("out.csv")] == [f"row {n}" for n in range(400)]
+
+
+def test_a_table_that_was_edited_is_not_replaced_and_one_that_was_deleted_is(job, tmp_path):
+    asked, out = (*job["batch"], "in.csv", "-o", "out.csv"), tmp_path / "out.csv"
+    invoke(*asked)
+    out.write_text("my notes")
+    for options, cause in (([], "already exists"), (["--resume"], "has been changed")):
+        with pytest.raises(ll.Error, match=cause):
+            invoke(*asked, *options)
+    assert out.read_text() == "my notes"
+    out.unlink()
+    invoke(*asked, "-p", "Shout {text}")
+    assert len(rows("out.csv")) == 6
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.parquet", "out.xlsx"])
+def test_json_lines_that_the_first_release_began_under_a_tables_name_go_on(job, tmp_path, name):
+    # That release wrote the same lines and the same job's file as are written for this name.
+    invoke(*job["batch"], "in.csv", "-o", "out.jsonl")
+    whole = (tmp_path / "out.jsonl").read_bytes()
+    (tmp_path / "out.jsonl.job").rename(f"{name}.job")
+    (tmp_path / name).write_bytes(whole[: len(whole) // 2])
+    result = invoke(*job["batch"], "in.csv", "-o", name, "--resume")
+    assert (tmp_path / name).read_bytes() == whole
+    assert "begun as JSON Lines" in result.stderr
+
+
+@pytest.mark.parametrize("name", ["batch", "embed", "rerank"])
+def test_a_job_that_cannot_start_leaves_no_file(job, tmp_path, name):
+    for options, cause in (
+        (["-o", "a.xlsx"], r"a\.csv"),
+        (["-o", "a.csv", "-m", "b.gguf"], "b.gguf"),
+    ):
+        with pytest.raises(ll.Error, match=cause):
+            invoke(*job[name], "in.csv", *options)
+    assert [path.name for path in tmp_path.iterdir()] == ["in.csv"]
+
+
+@pytest.mark.parametrize(("name", "output"), [("embed", "v.npy"), ("rerank", "r.csv")])
+def test_a_second_run_on_a_whole_output_is_refused(job, tmp_path, name, output):
+    with rowjobs.whole_output(tmp_path / output, {}), pytest.raises(ll.StateError, match="Another"):
+        invoke(*job[name], "in.csv", "-o", output, "--overwrite")
