@@ -13,6 +13,7 @@ from llamaloom.models.inspection import read_gguf
 from llamaloom.models.memory import estimate
 from llamaloom.native.batch import Span
 from llamaloom.native.context import ContextParams, NativeContext
+from llamaloom.native.kernels.choice import choose
 from llamaloom.native.library import library
 from llamaloom.native.model import NativeModel
 from llamaloom.runtime.sources import resolve
@@ -48,7 +49,9 @@ def measure(source, options):
     info, options = read_gguf(resolve(source)), DEFAULTS | options
     native = {key: value for key, value in options.items() if key != "sequences"}
     params = ContextParams(cells=options["pool_size"], slots=options["sequences"], **native)
+    # The self-test of the kernels, like the library, is loaded once for any number of models.
     library()
+    choose()
     start = resident()
     model = NativeModel(info.paths[0], gpu_layers=0)
     context = NativeContext(model, params)
