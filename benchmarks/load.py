@@ -172,21 +172,16 @@ def _refusal(response: HTTPResponse) -> str:
 
 def _has_all_its_room(server: ServerProcess) -> bool:
     """Whether every sequence can run again, with every place in the queue taken."""
-    body = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
-    # The last request is let in only if the first has left a place free.
-    sizes = (SEQUENCES + QUEUE - 1, 1)
+    data = json.dumps({"prompt": "a", "max_tokens": 4000, "ignore_eos": True}).encode()
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
     with ExitStack() as stack:
-        held = 0
-        for size in sizes:
-            data = json.dumps({**body, "n": size}).encode()
-            head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
+        for _ in range(SEQUENCES + QUEUE):
             connection = stack.enter_context(socket.create_connection((HOST, server.port)))
             connection.sendall(head % len(data) + data)
-            held += size
-            try:
-                server.wait_for(requests_running=SEQUENCES, requests_queued=held - SEQUENCES)
-            except TimeoutError:
-                return False
+        try:
+            server.wait_for(requests_running=SEQUENCES, requests_queued=QUEUE)
+        except TimeoutError:
+            return False
     return True
 
 

@@ -24,6 +24,10 @@ class ModelError(Error):
     """A model or adapter cannot be found, read, imported or used for what was asked."""
 
 
+class ComputeError(ModelError):
+    """The device failed on a batch, or what it computed is not numbers. No input is to blame."""
+
+
 class InputError(Error, ValueError):
     """An argument is not valid."""
 

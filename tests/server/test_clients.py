@@ -196,7 +196,7 @@ def test_a_stalled_reader_gives_up_the_only_sequence(run):
 def test_a_stalled_reader_of_many_choices_takes_one_place(run):
     async def scenario(app, llm):
         stalled = Call(app, {**LONG, "n": 5, "stream": True}, reads=2)
-        await until(lambda: llm.stats().pauses)
+        await until(lambda: llm.stats().pauses and len(stalled.sent) == 2)
         assert await Call(app, {"prompt": "b", "max_tokens": 5}).status() == 200
         await stalled.leave()
 
@@ -225,10 +225,11 @@ def test_a_client_that_leaves_before_its_prompt_is_prepared_costs_nothing(run, m
         return complete(self, prompt, *rest)
 
     monkeypatch.setattr(Requests, "prepare_completion", counted)
+    pool = ThreadPoolExecutor(1)
+    monkeypatch.setattr("llamaloom.server.preparation.ThreadPoolExecutor", lambda *_: pool)
 
     async def scenario(app, llm):
-        loop, free = asyncio.get_running_loop(), threading.Event()
-        loop.set_default_executor(pool := ThreadPoolExecutor(1))
+        free = threading.Event()
         pool.submit(free.wait, 60)
         call = Call(app, LONG)
         await until(pool._work_queue.qsize)

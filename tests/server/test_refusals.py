@@ -129,7 +129,7 @@ def test_nesting_is_limited(server):
 
 
 def test_a_large_body_is_refused_whether_or_not_it_is_declared(server):
-    assert error_of(server.http.post(TEXT, content=iter([b" " * (1 << 20)] * 9)), 413)
+    assert error_of(server.http.post(TEXT, content=iter([b" " * (1 << 20)] * 33)), 413)
     with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
         head = f"POST {TEXT} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
         connection.sendall(f"{head}Content-Length: {10**12}\r\n\r\n".encode())

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import time
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -15,39 +14,75 @@ from jinja2.filters import FILTERS
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from llamaloom.errors import ModelError
+from llamaloom.errors import ContextOverflowError, ModelError
+from llamaloom.host.callers import current_caller, stop_if_left
 
 MAX_SECONDS = 30
 _MAX_REPEATED = 1 << 24
 _MAX_BITS = 4096
 _REMEDY = "Pass another template as chat_template."
 
-_deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
+# A template may write so many characters, and more for each character and value that it is given.
+_FREE_CHARACTERS = 1 << 16
+_PER_CHARACTER = 12
+_PER_VALUE = 32
+
+
+class _Allowance:
+    """The time and the text that one rendering may take."""
+
+    def __init__(self, given: object) -> None:
+        self.deadline = time.monotonic() + MAX_SECONDS
+        self.written = 0
+        self._given = given
+        self._most: float = _FREE_CHARACTERS
+
+    def check(self, length: int) -> None:
+        # Most prompts are short, and then their input need not be measured.
+        if length > self._most and self._given is not None:
+            self._most += _earned(self._given)
+            self._given = None
+            if caller := current_caller():
+                self._most = min(self._most, max(_FREE_CHARACTERS, caller.longest_prompt))
+        if length > self._most:
+            raise ContextOverflowError(
+                f"The chat template makes more than {self._most:,} characters of these messages "
+                "and variables, which is the limit.",
+                remedy="Shorten the template_options that it repeats.",
+            )
+
+
+_allowance: ContextVar[_Allowance] = ContextVar("allowance")
 
 
 @contextmanager
-def time_limit() -> Iterator[None]:
-    """Give the templates that render in this block `MAX_SECONDS`."""
-    token = _deadline.set(time.monotonic() + MAX_SECONDS)
+def limited(given: object) -> Iterator[None]:
+    """Give the template in this block `MAX_SECONDS`, and text in proportion to what is `given`."""
+    token = _allowance.set(_Allowance(given))
     try:
         yield
     finally:
-        _deadline.reset(token)
+        _allowance.reset(token)
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
-    """Looks at the clock at each call and each turn of a loop, and refuses huge products."""
+    """Looks at the clock at each call and each turn of a loop, and measures text as it is made."""
 
     intercepted_binops = frozenset(("*", "**"))
 
     def bounded(self, source: str) -> jinja2.Template:
-        """Compile `source`, with its loops on the clock."""
-        self.filters.update(_timed=_timed, slice=_timed_slice)
+        """Compile `source`, to render under `limited`."""
+        self.filters.update(_timed=_timed, _written=_written, _joined=_joined, slice=_timed_slice)
         # It makes any amount of filler in one call, and no chat template has a use for it.
         self.globals.pop("lipsum", None)
         tree = self.parse(source)
         for loop in list(tree.find_all(nodes.For)):
-            loop.iter = nodes.Filter(loop.iter, "_timed", [], [], None, None, lineno=loop.lineno)
+            loop.iter = _through("_timed", loop.iter)
+        for output in list(tree.find_all(nodes.Output)):
+            output.nodes = [_through("_written", node) for node in output.nodes]
+        # Some templates gather the whole prompt in a variable before they write it.
+        for assignment in list(tree.find_all(nodes.Assign)):
+            assignment.node = _through("_joined", assignment.node)
         tree.set_environment(self)
         return self.from_string(tree)
 
@@ -59,6 +94,37 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if _too_large(operator, left, right):
             raise ModelError(f"The chat template makes a huge value with {operator}. {_REMEDY}")
         return super().call_binop(context, operator, left, right)
+
+
+def _through(name: str, node: Any) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
+@jinja2.pass_context
+def _written(_: Context, value: object) -> str:
+    text, allowance = str(value), _allowance.get()
+    allowance.written += len(text)
+    allowance.check(allowance.written)
+    return text
+
+
+@jinja2.pass_context
+def _joined(_: Context, value: object) -> object:
+    if isinstance(value, str):
+        _allowance.get().check(len(value))
+    return value
+
+
+def _earned(given: object) -> int:
+    characters, pending = 0, [given]
+    while pending:
+        characters += _PER_VALUE
+        match value := pending.pop():
+            case str():
+                characters += _PER_CHARACTER * len(value)
+            case Mapping() | list() | tuple():
+                pending += [*value, *value.values()] if isinstance(value, Mapping) else value
+    return characters
 
 
 # Taking the context keeps Jinja from running the filter while it compiles.
@@ -76,7 +142,8 @@ def _timed_slice(context: Context, *args: Any, **kwargs: Any) -> Iterator[Any]:
 
 
 def _check_clock() -> None:
-    if time.monotonic() > _deadline.get():
+    stop_if_left()
+    if time.monotonic() > _allowance.get().deadline:
         raise ModelError(f"The chat template ran for more than {MAX_SECONDS} s. {_REMEDY}")
 
 

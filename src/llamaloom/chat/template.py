@@ -12,8 +12,8 @@ from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 
-from llamaloom.chat.sandbox import Sandbox, time_limit
-from llamaloom.errors import InputError, ModelError
+from llamaloom.chat.sandbox import Sandbox, limited
+from llamaloom.errors import Error, InputError, ModelError
 
 CHATML = (
     "{% for message in messages %}"
@@ -95,14 +95,14 @@ class Template:
                     f"template_options cannot set {name!r}, which comes from the call."
                 )
         try:
-            with time_limit():
+            with limited([self.source, messages, tools, options]):
                 return self._compiled.render(
                     {**self._variables, **options},
                     messages=messages,
                     tools=tools,
                     add_generation_prompt=add_generation_prompt,
                 )
-        except (InputError, ModelError):
+        except Error:
             raise
         except Exception as error:
             # A template is a program from the model's file, so it can raise anything.

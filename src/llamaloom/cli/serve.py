@@ -6,9 +6,13 @@ import asyncio
 import gc
 import ipaddress
 import logging
+import os
+import re
+import socket
+import sys
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
@@ -16,7 +20,16 @@ from click.core import ParameterSource
 import llamaloom as ll
 from llamaloom.cli import options as shared
 from llamaloom.cli.progress import progress_bars
+from llamaloom.models.names import cached_names
+from llamaloom.models.progress import OnProgress
 
+if TYPE_CHECKING:
+    from llamaloom.server import Limits
+    from llamaloom.server.registry import Registry
+
+# A step takes the interpreter's lock several times, and by default waits 5 ms for it each time
+# that a request is being prepared.
+_SWITCH_SECONDS = 0.0005
 _LIMITS = {
     "max_queue": (click.IntRange(0, 10_000), "Requests that may wait before others get a 429."),
     "max_body_bytes": (click.IntRange(min=1), "The largest request."),
@@ -24,6 +37,8 @@ _LIMITS = {
     "max_n": (click.IntRange(min=1), "The most choices for one prompt."),
     "max_inputs": (click.IntRange(min=1), "The most messages, prompts or texts in one request."),
     "max_stored_bytes": (click.IntRange(min=0), "The memory for stored responses."),
+    "max_answer_bytes": (click.IntRange(min=1), "The most echo and log-probabilities to send."),
+    "max_model_bytes": (click.IntRange(min=1), "The memory for loaded models."),
     "stall_seconds": (click.FloatRange(min=0.001), "Drop a client that stalls for this long."),
 }
 
@@ -38,6 +53,24 @@ def _limit_options(command: Any) -> Any:
 @shared.model_option
 @click.option("--embedding-model", metavar="SOURCE", help="A model for /v1/embeddings.")
 @click.option("--rerank-model", metavar="SOURCE", help="A model for /v1/rerank.")
+@click.option(
+    "--also",
+    metavar="[NAME=]SOURCE",
+    multiple=True,
+    help="Another model of any kind, loaded when a request names it. Repeatable.",
+)
+@click.option("--all", "all_cached", is_flag=True, help="Also serve every model in the cache.")
+@click.option(
+    "--lora",
+    metavar="NAME=FILE",
+    multiple=True,
+    help="Serve an adapter on the generator as a model of its own. Repeatable.",
+)
+@click.option(
+    "--idle-seconds",
+    type=click.FloatRange(min=0),
+    help="Close a model that has had no request for this long.",
+)
 @click.option("--model-name", help="The generator's id in answers and in /v1/models.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
@@ -52,6 +85,12 @@ def _limit_options(command: Any) -> Any:
 )
 @click.option(
     "--cors-origin", multiple=True, help="Let web pages from this origin call it. Repeatable."
+)
+@click.option(
+    "--allowed-host",
+    metavar="NAME",
+    multiple=True,
+    help="A public name that clients may reach it by, or *. Repeatable.",
 )
 @click.option(
     "--chat-template",
@@ -74,48 +113,35 @@ def _limit_options(command: Any) -> Any:
 def command(**options: Any) -> None:
     """Start a server for OpenAI's and Anthropic's clients.
 
-    With --embedding-model or --rerank-model and no model, it loads no generator.
+    Given other models and no -m, it loads no generator until a request names one.
     """
     # Without the extra, this raises with the install command.
-    from llamaloom.server import Limits, create_app, runner
+    from llamaloom.server import Limits, runner
+    from llamaloom.server.access import Access
+    from llamaloom.server.app import app_for
 
-    source, embedding, rerank = (options[k] for k in ("source", "embedding_model", "rerank_model"))
-    chosen = click.get_current_context().get_parameter_source("source") != ParameterSource.DEFAULT
-    keywords = shared.engine_keywords(options)
-    if options["chat_template"]:
-        keywords["chat_template"] = options["chat_template"].read()
-    if options["cache_bytes"] is not None:
-        keywords["cache_bytes"] = options["cache_bytes"]
+    limits = Limits(**{k: options[k] for k in _LIMITS if options[k] is not None})
     ll.set_thread_limit(options["threads"])
     _log_to_stderr(options["access_log"])
     with runner.listen(options["host"], options["port"]) as listener, ExitStack() as bars:
-        keywords["on_progress"] = bars.enter_context(progress_bars())
-        for_all = ("threads", "gpu_layers", "kernels", "on_progress")
-        common = {name: keywords[name] for name in for_all if name in keywords}
-        llm = ll.AsyncLLM(source, **keywords) if chosen or not (embedding or rerank) else None
-        embedder = ll.AsyncEmbedder(embedding, **common) if embedding else None
-        reranker = ll.AsyncReranker(rerank, **common) if rerank else None
-        app = create_app(
-            llm,
-            embedder=embedder,
-            reranker=reranker,
-            model_name=options["model_name"] or _name(source),
-            embedding_model_name=_name(embedding),
-            rerank_model_name=_name(rerank),
-            api_key=options["api_key"],
-            cors_origins=options["cors_origin"],
-            limits=Limits(**{k: options[k] for k in _LIMITS if options[k] is not None}),
-        )
+        host, port = listener.getsockname()[:2]
+        keyed = options["api_key"] is not None
+        # A key keeps web pages out already, and elsewhere than on loopback any name may be right.
+        guarded = options["allowed_host"] or (ipaddress.ip_address(host).is_loopback and not keyed)
+        hosts = [*options["allowed_host"], *_own_names(options["host"])] if guarded else None
+        access = Access(options["api_key"], hosts)
+        registry = _registry(options, limits, bars.enter_context(progress_bars()))
 
         def on_ready() -> None:
             bars.close()
             # What is loaded stays, so collections need not hold up streams by walking it.
             gc.freeze()
-            _announce(*listener.getsockname()[:2], keyed=options["api_key"] is not None)
+            sys.setswitchinterval(_SWITCH_SECONDS)
+            _announce(host, port, keyed=keyed)
 
         serving = runner.serve(
-            app,
-            [engine for engine in (embedder, reranker, llm) if engine is not None],
+            app_for(registry, access, options["cors_origin"], limits),
+            registry,
             listener,
             on_ready=on_ready,
             shutdown_seconds=options["shutdown_seconds"],
@@ -124,17 +150,66 @@ def command(**options: Any) -> None:
         asyncio.run(serving)
 
 
-def _name(source: str | None) -> str | None:
-    """A repository goes by the name that was typed. Clients never see a folder's path."""
-    if source is None:
-        return None
-    try:
-        path = Path(source).expanduser()
-        local = path.exists()
-    except (OSError, RuntimeError):
-        return None
-    name = (path.absolute().name if path.is_dir() else path.stem) if local else source
-    return name.encode(errors="replace").decode()
+def _registry(options: dict[str, Any], limits: Limits, on_progress: OnProgress) -> Registry:
+    from llamaloom.server.catalog import Catalog, public_name
+    from llamaloom.server.loadable import Loadable
+    from llamaloom.server.served import Kind
+
+    keywords = {**shared.engine_keywords(options), "on_progress": on_progress}
+    if options["cache_bytes"] is not None:
+        keywords["cache_bytes"] = options["cache_bytes"]
+    # These suit one generator only.
+    own = {name: keywords.pop(name) for name in ("draft", "projector") if name in keywords}
+    if options["chat_template"]:
+        own["chat_template"] = options["chat_template"].read()
+    more = options["also"] or options["all_cached"]
+    sources = {
+        Kind.GENERATOR: options["source"],
+        Kind.EMBEDDER: options["embedding_model"],
+        Kind.RERANKER: options["rerank_model"],
+    }
+    chosen = click.get_current_context().get_parameter_source("source") != ParameterSource.DEFAULT
+    if not chosen and (more or options["embedding_model"] or options["rerank_model"]):
+        del sources[Kind.GENERATOR]
+    names = {Kind.GENERATOR: options["model_name"]}
+    defaults = {
+        Loadable(
+            kind, source, names.get(kind) or public_name(source), keywords | own, limits
+        ): source
+        for kind, source in sources.items()
+        if source
+    }
+    catalog = Catalog(list(defaults), keywords, limits)
+    for served, source in defaults.items() if more else ():
+        catalog.note_file(served, source)
+    for text in options["also"]:
+        name, source = _named(text)
+        catalog.add(source, name)
+    for text in options["lora"]:
+        name, file = _named(text)
+        catalog.add_adapter(name or public_name(Path(file)), file)
+    if options["all_cached"]:
+        catalog.add_cached()
+        if not (defaults or options["also"] or cached_names()):
+            raise ll.InputError(
+                "The cache holds no model.", remedy="Get one with `llamaloom pull`."
+            )
+    return catalog.registry(options["idle_seconds"])
+
+
+def _named(text: str) -> tuple[str | None, str]:
+    """Split NAME=SOURCE, unless the whole is a path."""
+    name, equals, source = text.partition("=")
+    if not equals or os.path.exists(os.path.expanduser(text)):
+        return None, text
+    if not (name.strip() and source):
+        raise ll.InputError(f"{text!r:.80} is not of the form NAME=SOURCE.")
+    return name.strip().encode(errors="replace").decode(), source
+
+
+def _own_names(listening_on: str) -> list[str]:
+    names = (listening_on, socket.gethostname())
+    return [name for name in names if re.fullmatch(r"\w[\w.-]*", name, re.ASCII)]
 
 
 def _log_to_stderr(access_log: bool) -> None:

@@ -13,7 +13,7 @@ from llamaloom.encoder.lane import Computed, Lane
 from llamaloom.encoder.packer import Call, Item, Packer
 from llamaloom.engine.cpu.threads import Claim
 from llamaloom.engine.worker import Worker
-from llamaloom.errors import ClosedError, ModelError
+from llamaloom.errors import ClosedError, ComputeError
 from llamaloom.native.encoder import FIRST_CAPACITY, EncoderParams, NativeEncoder
 from llamaloom.native.model import NativeModel
 
@@ -137,7 +137,7 @@ class EncoderEngine(Worker):
             if not np.isfinite(output).all():
                 cause = f"The model's output for input {index:,} is not finite."
                 call.outcome.fail(
-                    ModelError(f"{cause} Its weights are damaged, or overflow their type.")
+                    ComputeError(f"{cause} Its weights are damaged, or overflow their type.")
                 )
             call.outputs[index] = output
             if len(call.outputs) == len(call.inputs):

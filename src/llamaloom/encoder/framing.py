@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llamaloom.errors import ContextOverflowError, InputError, ModelError
 from llamaloom.native.encoder import Piece
 from llamaloom.native.vocabulary import NativeVocabulary
 
 _FIELD = re.compile(r"\{(query|document)\}")
+
+
+class Query(NamedTuple):
+    """What documents are ranked for."""
+
+    text: str
+    tokens: list[int]
 
 
 class Framer:
@@ -49,11 +56,15 @@ class Framer:
         closing = self._closing if tokens[-1:] == self._closing else []
         return tokens[: self.limit - len(closing)] + closing
 
-    def pair(self, query: str, document: str, *, truncate: bool, name: str) -> Piece:
+    def query(self, text: str) -> Query:
+        """`text`, tokenized once for all of its pairs."""
+        return Query(text, self._vocabulary.tokenize(text))
+
+    def pair(self, query: Query, document: str, *, truncate: bool, name: str) -> Piece:
         """The tokens for a query with a document. Truncation cuts the longer of the two first."""
         if self._template is not None:
             return Piece(self._templated(query, document, truncate, name))
-        first, second = self._vocabulary.tokenize(query), self._vocabulary.tokenize(document)
+        first, second = query.tokens, self._vocabulary.tokenize(document)
         frame = len(self._opening + self._between + self._closing)
         if (length := frame + len(first) + len(second)) > self.limit:
             if not truncate or frame + 2 > self.limit:
@@ -62,13 +73,18 @@ class Framer:
         head = self._opening + first + self._between
         return Piece(head + second + self._closing or [0], second=len(head))
 
-    def _templated(self, query: str, document: str, truncate: bool, name: str) -> list[int]:
-        tokens = self._render(query, document)
+    def _templated(self, query: Query, document: str, truncate: bool, name: str) -> list[int]:
+        text, first = query
+        if truncate and len(first) > self.limit:
+            # No pair holds more, so the rest need not be tokenized again with each document.
+            first = first[: self.limit]
+            text = self._vocabulary.detokenize(first).decode(errors="ignore")
+        tokens = self._render(text, document)
         if len(tokens) <= self.limit:
             return tokens
         if not truncate:
             raise self._overflow(name, len(tokens))
-        first, second = self._vocabulary.tokenize(query), self._vocabulary.tokenize(document)
+        second = self._vocabulary.tokenize(document)
         # Tokens merge across the template's joints, so the cut text is measured again.
         while len(tokens) > self.limit:
             first, second = _cut(first, second, len(tokens) - self.limit)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 from llamaloom.engine.jobs.job import Job, Workspace
@@ -13,6 +12,7 @@ from llamaloom.engine.kv.checkpoints import Checkpoints
 from llamaloom.engine.kv.tape import Tape
 from llamaloom.engine.kv.trie import Trie
 from llamaloom.engine.running import RunningIndex
+from llamaloom.engine.turns import beyond_share, next_in_turn
 
 # Cells kept free for each running job, so that a newcomer is not paused again at once.
 _MARGIN = 16
@@ -75,9 +75,8 @@ class Admission:
     def _start_waiting(self) -> list[tuple[Job[Any], int]]:
         """Returns the jobs that wait only for a prefix, each with that prefix's length."""
         following: list[tuple[Job[Any], int]] = []
-        for job in list(
-            islice((job for job in self.waiting if not job.blocked), self._max_running)
-        ):
+        unblocked = (job for job in self.waiting if not job.blocked)
+        for job in next_in_turn(unblocked, self.running, self._max_running):
             if len(self.running) + len(following) >= self._allowed and not self._yield_to(job):
                 return following
             if (lead := self._leaders.get(job)) and self._leads(*lead, job):
@@ -139,7 +138,7 @@ class Admission:
 
     def _yield_to(self, job: Job[Any]) -> bool:
         lesser = [j for j in self.running if j.blocked or j.config.priority < job.config.priority]
-        if lesser:
+        if lesser := lesser or beyond_share(job, self.running):
             self._pause(max(lesser, key=lambda job: (job.blocked, job.rank)))
         return bool(lesser)
 

@@ -323,7 +323,9 @@ class Batcher:
 def demands(jobs: Sequence[Job[Any]]) -> list[Demand]:
     """What policies see of the jobs."""
     return [
-        Demand(job.id, job.tape.pending, job.config.priority, job.generating, job.streaming)
+        Demand(
+            job.id, job.tape.pending, job.config.priority, job.generating, job.streaming, job.caller
+        )
         for job in jobs
     ]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -11,17 +12,23 @@ from llamaloom.errors import InputError
 
 # The fewest rows that prompts fill a step up to while a stream waits. Fewer would be slower.
 STREAMING_CHUNK = 64
+# Beside a lone request, further choices get this part of a batch, in which a step is little slower.
+_PART_FOR_CHOICES = 256
 
 
 @dataclass(frozen=True)
 class Demand:
-    """A request's wish to compute `tokens` tokens. Ids rise in order of arrival."""
+    """A request's wish to compute `tokens` tokens. Ids rise in order of arrival.
+
+    The choices of one request to the server have the same `caller`.
+    """
 
     id: int
     tokens: int
     priority: int = 0
     generating: bool = False
     streaming: bool = False
+    caller: int | None = None
 
 
 Policy = Callable[[Sequence[Demand], int], Mapping[int, int]]
@@ -30,8 +37,10 @@ Policy = Callable[[Sequence[Demand], int], Mapping[int, int]]
 def fair(demands: Sequence[Demand], budget: int, chunk: int = STREAMING_CHUNK) -> dict[int, int]:
     """Generating requests first; then prompts, by priority and in equal shares within one.
 
-    While a stream waits, prompts fill the step up to a multiple of `chunk` rows.
+    While a stream waits, prompts fill the step up to a multiple of `chunk` rows. While a
+    caller has only one demand, the others' further demands share a few rows.
     """
+    demands = _beside_lone_callers(demands, budget)
     generating = sorted((demand for demand in demands if demand.generating), key=_rank)
     prompts = sorted((demand for demand in demands if not demand.generating), key=_rank)
     levels = [list(level) for _, level in groupby(prompts, lambda demand: demand.priority)]
@@ -84,6 +93,22 @@ def checked_plan(plan: object, demands: Sequence[Demand], budget: int) -> dict[i
 
 def _rank(demand: Demand) -> tuple[int, int]:
     return -demand.priority, demand.id
+
+
+def _beside_lone_callers(demands: Sequence[Demand], budget: int) -> Sequence[Demand]:
+    counts = Counter(demand.caller for demand in demands)
+    lone = counts.pop(None, 0) + sum(count == 1 for count in counts.values())
+    if lone in (0, len(demands)):
+        return demands
+    rows, seen, kept = max(lone, budget // _PART_FOR_CHOICES), set(), []
+    for demand in sorted(demands, key=_rank):
+        if demand.caller is None or demand.caller not in seen:
+            seen.add(demand.caller)
+            kept.append(demand)
+        elif demand.tokens <= rows:
+            rows -= demand.tokens
+            kept.append(demand)
+    return kept
 
 
 def _served(prompts: list[Demand], budget: int) -> list[Demand]:

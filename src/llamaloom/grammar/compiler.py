@@ -44,7 +44,7 @@ class Program:
         """The matcher before the first token, compiled on the first call. Use only its copies."""
         with self._lock:
             if self._template is None:
-                self._template = compile_once(self, self._compile)
+                self._template = compile_once(self, self._compile, len(self._source))
             return self._template
 
     def renew(self, worn: LLMatcher) -> LLMatcher:

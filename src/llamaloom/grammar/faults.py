@@ -36,7 +36,9 @@ def find_fault(source: str, *, located: bool = False) -> str | None:
     from llguidance import LLMatcher
 
     _, faults = compile_once(
-        source, lambda: LLMatcher.validate_grammar_with_warnings(source, limits=parser_limits())
+        source,
+        lambda: LLMatcher.validate_grammar_with_warnings(source, limits=parser_limits()),
+        len(source),
     )
     return explain(faults[0], located=located) if faults else None
 

@@ -24,6 +24,10 @@ MAX_DEPENDENCIES = 8
 MAX_COMPARISONS = 200_000
 """Steps spent on comparing the branches of one schema."""
 COMPILE_SECONDS = 10.0
+MAX_COMPILES = 4
+"""Grammars that compile at once, with those that ran out of time and have yet to end."""
+LARGE_SOURCE = 4096
+"""Characters past which a grammar may take only one of half those threads."""
 
 
 def check_text(text: object, what: str, limit: int) -> str:

@@ -1,15 +1,21 @@
-"""Runs llguidance's compiler on a thread of its own, with a deep stack and a time limit."""
+"""Runs llguidance's compiler on a few threads of its own, with a deep stack and a time limit."""
 
 from __future__ import annotations
 
+import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from queue import Empty
 from typing import Any, TypeVar
 
-from llamaloom.errors import GrammarError, InsufficientMemoryError
-from llamaloom.grammar.limits import COMPILE_SECONDS
+from llamaloom.engine.worker import on_engine_thread
+from llamaloom.errors import GrammarError, InsufficientMemoryError, OverloadedError
+from llamaloom.grammar.limits import COMPILE_SECONDS, LARGE_SOURCE, MAX_COMPILES
+from llamaloom.host.callers import Caller, NotYet, current_caller, stop_if_left
 from llamaloom.host.interrupts import held_interrupts
 from llamaloom.host.promise import Promise
 from llamaloom.native.stack import start_with_stack
@@ -17,48 +23,125 @@ from llamaloom.native.stack import start_with_stack
 T = TypeVar("T")
 
 # llguidance recurses once for each rule or property, and an overflow ends the process.
-_STACK_BYTES = 256 << 20
+# Windows allows a stack of less than 256 MiB.
+_STACK_BYTES = 255 << 20
+# After this long, work counts as slow: it gives way to other threads, and no server's thread waits.
+_QUICK_SECONDS = 0.05
 
-_running: dict[Hashable, tuple[Promise[Any], float]] = {}
+
+@dataclass(eq=False)
+class _Task:
+    key: Hashable
+    work: Callable[[], Any]
+    size: int
+    deadline: float
+    result: Promise[Any] = field(default_factory=Promise)
+    thread: threading.Thread | None = None
+    # None stands for one that is no server's request, and so never leaves.
+    callers: set[Caller | None] = field(default_factory=set)
+
+
+_tasks: dict[Hashable, _Task] = {}
 _lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_tasks.clear)
 
 
-def compile_once(key: Hashable, work: Callable[[], T]) -> T:
-    """The result of `work`, shared by all who ask with the same `key` while it runs.
+def compile_once(key: Hashable, work: Callable[[], T], size: int = 0) -> T:
+    """The result of `work` on `size` characters, shared by all who ask with `key` meanwhile.
 
-    Native work cannot be stopped. Sharing it keeps retries from piling up threads.
+    Native work cannot be stopped. So only `MAX_COMPILES` run at once, and retries share one.
     """
-    with held_interrupts(), _lock:
-        if key not in _running:
-            _running[key] = _start(key, work), time.monotonic()
-        result, started = _running[key]
-    try:
-        value: T = result.result(max(0, started + COMPILE_SECONDS - time.monotonic()))
-    except Empty:
-        raise GrammarError(
-            f"The grammar did not compile within {COMPILE_SECONDS:g} seconds. Make it simpler."
-        ) from None
+    stop_if_left()
+    caller = current_caller()
+    task: _Task | None = caller.awaited.get(key) if caller else None
+    if task is None:
+        with held_interrupts(), _lock:
+            _drop_unwanted()
+            if (task := _tasks.get(key)) is None:
+                task = _tasks[key] = _Task(key, work, size, time.monotonic() + COMPILE_SECONDS)
+            task.callers.add(caller)
+            # An engine only makes anew what has compiled before, and all its requests wait.
+            if on_engine_thread() and not task.thread:
+                _start(task)
+            _start_waiting()
+    if not _ends_within(task, _QUICK_SECONDS):
+        _give_way(task)
+        if caller and (left := task.deadline - time.monotonic()) > 0:
+            caller.awaited[key] = task
+            raise NotYet(task.result, left if task.thread else min(left, 1))
+        if not _ends_within(task, COMPILE_SECONDS):
+            raise _too_slow() if task.thread else _too_many()
+    value: T = task.result.result()
     return value
 
 
-def _start(key: Hashable, work: Callable[[], T]) -> Promise[T]:
-    result: Promise[T] = Promise()
+def _ends_within(task: _Task, seconds: float) -> bool:
+    with suppress(Empty):
+        task.result.exception(max(0, min(seconds, task.deadline - time.monotonic())))
+    return task.result.done()
 
-    def run() -> T:
+
+def _drop_unwanted() -> None:
+    for task in [task for task in _tasks.values() if not task.thread]:
+        if time.monotonic() > task.deadline or all(one and one.left for one in task.callers):
+            del _tasks[task.key]
+            task.result.fail(_too_many())
+
+
+def _start_waiting() -> None:
+    """Smallest first. Large ones get half of the threads, so they cannot keep small ones out."""
+    waiting = [task for task in _tasks.values() if not task.thread]
+    for task in sorted(waiting, key=lambda task: task.size):
+        running = [other.size > LARGE_SOURCE for other in _tasks.values() if other.thread]
+        crowded = task.size > LARGE_SOURCE and sum(running) >= MAX_COMPILES // 2
+        if crowded or len(running) >= MAX_COMPILES:
+            return
+        _start(task)
+
+
+def _start(task: _Task) -> None:
+    def run() -> Any:
         try:
-            return work()
+            return task.work()
         finally:
             with _lock:
-                del _running[key]
+                del _tasks[task.key]
+                task.callers.clear()
+                _drop_unwanted()
+                _start_waiting()
 
-    thread = threading.Thread(
-        target=result.fulfil, args=[run], name="llamaloom-grammar", daemon=True
+    task.thread = threading.Thread(
+        target=task.result.fulfil, args=[run], name="llamaloom-grammar", daemon=True
     )
     try:
-        start_with_stack(thread, _STACK_BYTES)
-    except RuntimeError as error:
-        raise InsufficientMemoryError(
-            f"Compiling a grammar needs a thread with a stack of {_STACK_BYTES >> 20} MiB, "
-            "which the system refused. Raise the limit on address space or on threads."
-        ) from error
-    return result
+        start_with_stack(task.thread, _STACK_BYTES)
+    except (RuntimeError, ValueError):
+        del _tasks[task.key]
+        task.result.fail(
+            InsufficientMemoryError(
+                f"Compiling a grammar needs a thread with a stack of {_STACK_BYTES >> 20} MiB, "
+                "which the system refused. Raise the limit on address space or on threads."
+            )
+        )
+
+
+def _give_way(task: _Task) -> None:
+    """Only on Linux has each thread a priority of its own."""
+    if sys.platform == "linux" and task.thread and task.thread.native_id:
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, task.thread.native_id, 19)
+
+
+def _too_slow() -> GrammarError:
+    return GrammarError(
+        f"The grammar did not compile within {COMPILE_SECONDS:g} seconds. Make it simpler."
+    )
+
+
+def _too_many() -> OverloadedError:
+    return OverloadedError(
+        f"Other grammars kept the compiler busy for {COMPILE_SECONDS:g} seconds. The limit is "
+        f"{MAX_COMPILES} at once, and half as many of over {LARGE_SOURCE:,} characters.",
+        remedy="Try again shortly.",
+    )

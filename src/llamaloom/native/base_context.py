@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llamaloom.errors import InsufficientMemoryError, ModelError
+from llamaloom.errors import ComputeError, InsufficientMemoryError, ModelError
 from llamaloom.native.batch import Batch, Span
 from llamaloom.native.library import captured_errors, library, quick
 from llamaloom.native.model import NativeModel, load_failure
@@ -89,7 +89,8 @@ class BaseContext:
                     "There is not enough memory to compute a batch.", remedy="Lower batch_size."
                 )
             elif code and code != tolerated:
-                raise load_failure(f"compute a batch (code {code})", errors)
+                error = load_failure(f"compute a batch (code {code})", errors)
+                raise ComputeError(error.cause) if isinstance(error, ModelError) else error
         return not code
 
 

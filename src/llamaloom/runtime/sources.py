@@ -7,8 +7,9 @@ from pathlib import Path
 
 from llamaloom import checks
 from llamaloom.models.fetching import fetch
+from llamaloom.models.names import find_source, suggestions_for
 from llamaloom.models.progress import OnProgress
-from llamaloom.models.sources import parse_source
+from llamaloom.models.sources import HubSource
 from llamaloom.native.quantize import quantize
 
 
@@ -16,8 +17,10 @@ def resolve(source: str | os.PathLike[str], *, on_progress: OnProgress | None = 
     """The path of the source's GGUF (its first shard), downloaded and imported if need be.
 
     A source is a GGUF file, a folder, or `org/repo`, `org/repo:TYPE` or `org/repo/file.gguf` on
-    the hub. A cached model needs no network. An exception from `on_progress` cancels the work,
-    and the next call resumes the download.
+    the hub, or a part of a cached model's name. A cached model needs no network. An exception
+    from `on_progress` cancels the work, and the next call resumes the download.
     """
     report = checks.function("on_progress", on_progress) or (lambda progress: None)
-    return fetch(parse_source(source), quantize=quantize, on_progress=report)
+    found = find_source(source)
+    with suggestions_for(found.repo if isinstance(found, HubSource) else None):
+        return fetch(found, quantize=quantize, on_progress=report)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import codecs
 import difflib
 from collections.abc import Mapping
@@ -13,13 +12,12 @@ from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationError
 from pydantic_core import from_json, to_json
 from typing_extensions import Self
 
+from llamaloom.host.callers import off_loop
 from llamaloom.nesting import is_deeper_than
 from llamaloom.server.errors import Refusal, unsupported
 from llamaloom.server.exchange import Exchange
-from llamaloom.server.limits import MAX_BYTES_PER_TOKEN, MAX_NESTING, Limits
+from llamaloom.server.limits import MAX_BYTES_PER_TOKEN, MAX_NESTING, MAX_VALUES, SMALL_BODY, Limits
 
-# A larger body is parsed on a thread, so that streams go on meanwhile.
-_SMALL_BODY = 64 << 10
 _SPELLCHECKED_FIELDS = 32
 _TOO_DEEP = f"The JSON is nested more than {MAX_NESTING} levels deep, which is the limit."
 
@@ -31,7 +29,7 @@ class Fields(BaseModel):
 
 
 class Body(Fields):
-    """A request. A null stands for a field's default, and any `model` is accepted."""
+    """A request. A null stands for a field's default."""
 
     model: str = ""
 
@@ -42,16 +40,19 @@ class Body(Fields):
 
     @classmethod
     async def read(cls, exchange: Exchange, limits: Limits) -> Self:
-        """Receive and check a request."""
-        raw = await exchange.read()
-        if len(raw) <= _SMALL_BODY:
-            return cls.parse(raw, limits)
-        return await asyncio.to_thread(cls.parse, raw, limits)
+        """Check the request that has been received."""
+        if exchange.size <= SMALL_BODY:
+            return cls._checked(exchange.fields, limits)
+        return await off_loop(lambda: cls._checked(exchange.fields, limits))
 
     @classmethod
     def parse(cls, raw: bytes, limits: Limits) -> Self:
-        """Check a request."""
-        given = {name: value for name, value in _load(raw).items() if value is not None}
+        """Check the bytes of a request."""
+        return cls._checked(load_json(raw), limits)
+
+    @classmethod
+    def _checked(cls, fields: Mapping[str, Any], limits: Limits) -> Self:
+        given = {name: value for name, value in fields.items() if value is not None}
         for alias, name in cls.aliases.items():
             if alias in given:
                 given.setdefault(name, given.pop(alias))
@@ -124,7 +125,9 @@ TokenIds = Annotated[list[int], PlainValidator(_ids)]
 Inputs = Annotated[list[str | list[int]], PlainValidator(_inputs)]
 
 
-def _load(raw: bytes) -> dict[str, Any]:
+def load_json(raw: bytes) -> dict[str, Any]:
+    """The object that a body holds."""
+    check_count("The body", raw.count(b",") + raw.count(b"["), MAX_VALUES, "commas and brackets")
     try:
         data = from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:

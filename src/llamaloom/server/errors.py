@@ -6,6 +6,7 @@ import logging
 import re
 
 import llamaloom as ll
+from llamaloom.errors import ComputeError
 
 _logger = logging.getLogger("llamaloom")
 _HEADERS = {
@@ -47,9 +48,10 @@ def unsupported(name: str, remedy: str = "Leave it out.") -> Refusal:
     return Refusal(f"{name} is not supported. {remedy}", name, code="unsupported_parameter")
 
 
-def queue_full() -> Refusal:
+def queue_full(limit: int | None = None) -> Refusal:
     """For a request that finds no room to wait."""
-    return Refusal("The queue is full. Try again shortly.", status=429, code="queue_full")
+    size = "" if limit is None else f": the limit is {limit:,} requests that wait"
+    return Refusal(f"The queue is full{size}. Try again shortly.", status=429, code="queue_full")
 
 
 def refusal_for(error: Exception) -> Refusal:
@@ -57,7 +59,10 @@ def refusal_for(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
         return error
     if isinstance(error, ll.OverloadedError):
-        return queue_full()
+        return Refusal(f"{error.cause} Try again shortly.", status=429, code="queue_full")
+    if isinstance(error, ComputeError):
+        _logger.error("A model failed to compute: %s", error)
+        return Refusal(error.cause, status=500, code="model_failed")
     if isinstance(error, ll.ClosedError):
         return Refusal("The model has been closed.", status=503, code="model_closed")
     if isinstance(error, ll.ContextOverflowError):

@@ -38,6 +38,10 @@ class Exchange:
         self.wire = wire
         self.headers = Headers(scope=scope)
         self.status = GONE
+        # Once they are known: the bytes of the body, its JSON, and the name of its model.
+        self.size = 0
+        self.fields: dict[str, Any] = {}
+        self.model = ""
         self._receive = receive
         self._send = send
         self._limits = limits
@@ -48,11 +52,6 @@ class Exchange:
         self._waiting_since: float | None = None
         self._watcher: asyncio.Task[None] | None = None
         self._writing = asyncio.Lock()
-
-    @property
-    def waits_for_client(self) -> bool:
-        """Whether the client has yet to send what is being read, or to take what is being sent."""
-        return self._waiting_since is not None
 
     async def run(self, handler: Coroutine[Any, Any, None]) -> None:
         """Run `handler`, answer for its errors, and cancel it if the client leaves or stalls."""
@@ -92,6 +91,7 @@ class Exchange:
             self._check_size(len(body))
             more = message.get("more_body", False)
         self._watcher = asyncio.ensure_future(self._watch())
+        self.size = len(body)
         return bytes(body)
 
     async def reply(

@@ -3,35 +3,61 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 import llamaloom as ll
+from llamaloom.server.loadable import Loadable
+from llamaloom.server.registry import Registry
+from llamaloom.server.served import Kind, Served
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
 _RATES = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000)
+# By metric: the field of the engine's stats, and its meaning.
+_GAUGES = {
+    "requests_queued": ("queued", "Generations that wait for a sequence."),
+    "requests_running": ("running", "Generations that hold a sequence."),
+    "cells_used": ("used_cells", "Cells in use, with those of cached prefixes."),
+    "cache_bytes": ("cache_bytes", "Cached prefixes in host memory."),
+}
+_COUNTERS = {
+    Kind.GENERATOR: {
+        "prompt_tokens": ("prompt_tokens", "Tokens in prompts."),
+        "cached_tokens": ("cached_tokens", "Prompt tokens found in the prefix cache."),
+        "generated_tokens": ("generated_tokens", "Tokens generated."),
+        "computed_tokens": ("computed_tokens", "Rows in the model's batches."),
+        "draft_proposed_tokens": ("draft_proposed", "Tokens drafted."),
+        "draft_accepted_tokens": ("draft_accepted", "Drafted tokens that were right."),
+        "steps": ("steps", "Batches run."),
+        "pauses": ("pauses", "Generations put aside for lack of room."),
+        "busy_seconds": ("busy_seconds", "Time that the engine has worked."),
+        "decode_seconds": ("decode_seconds", "The part of that time inside llama.cpp."),
+    },
+    **{
+        kind: {
+            f"{name}_inputs": ("inputs", "Inputs finished."),
+            f"{name}_tokens": ("computed_tokens", "Tokens computed."),
+        }
+        for kind, name in ((Kind.EMBEDDER, "embedding"), (Kind.RERANKER, "rerank"))
+    },
+}
 
 
 class Metrics(Collector):
-    """One app's metrics, in a registry of its own."""
+    """One app's metrics, in a registry of its own. With several models, they have its label."""
 
-    def __init__(
-        self,
-        llm: ll.AsyncLLM | None,
-        embedder: ll.AsyncEmbedder | None,
-        reranker: ll.AsyncReranker | None,
-    ) -> None:
-        self._llm = llm
-        self._encoders = {"embedding": embedder, "rerank": reranker}
+    def __init__(self, models: Registry) -> None:
+        self._models = models
+        self._labels = labels = ["model"] if models.several else []
         self._registry = registry = CollectorRegistry()
-        self.answers = Counter(
+        self._answers = Counter(
             "llamaloom_http_requests",
             "Requests that have ended. Status 499 means that the client left.",
-            ["route", "status"],
+            ["route", "status", *labels],
             registry=registry,
         )
         self.open_requests = Gauge(
@@ -40,63 +66,68 @@ class Metrics(Collector):
         self._first_token = Histogram(
             "llamaloom_time_to_first_token_seconds",
             "From joining the queue to the first token.",
+            labels,
             buckets=_SECONDS,
             registry=registry,
         )
         self._rate = Histogram(
             "llamaloom_tokens_per_second",
             "The speed of one generation, after its first token.",
+            labels,
             buckets=_RATES,
             registry=registry,
         )
         registry.register(self)
 
-    def observe(self, result: ll.Result) -> None:
+    def count(self, route: str, status: int, model: str) -> None:
+        """Note a request that has ended."""
+        self._answers.labels(route, status, *self._values(model)).inc()
+
+    def observe(self, served: Served[Any], result: ll.Result) -> None:
         """Note a generation that has ended."""
-        self._first_token.observe(result.first_token_seconds)
+        first_token, rate = (
+            histogram.labels(served.name) if self._labels else histogram
+            for histogram in (self._first_token, self._rate)
+        )
+        first_token.observe(result.first_token_seconds)
         count, seconds = len(result.tokens) - 1, result.seconds - result.first_token_seconds
         if count > 0 and seconds > 0:
-            self._rate.observe(count / seconds)
+            rate.observe(count / seconds)
 
     def render(self) -> bytes:
         """The text that Prometheus scrapes."""
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        # An engine that is still loading has no counts.
-        with suppress(ll.StateError):
-            if self._llm is not None:
-                yield from _generator_metrics(self._llm.stats())
-        for kind, encoder in self._encoders.items():
-            with suppress(ll.StateError):
-                if encoder is not None:
-                    stats, name = encoder.stats(), f"llamaloom_{kind}"
-                    yield CounterMetricFamily(f"{name}_inputs", "Inputs finished.", stats.inputs)
-                    yield CounterMetricFamily(
-                        f"{name}_tokens", "Tokens computed.", stats.computed_tokens
-                    )
+        # An adapter's work counts under its base, whose batches it shares.
+        models = [one for one in self._models.models if one.base is one and one.name]
+        yield from self._residence(models)
+        for kind, counters in _COUNTERS.items():
+            counts = {one: one.counts() for one in models if one.kind is kind}
+            for name, (field, text) in counters.items() if counts else ():
+                totals = CounterMetricFamily(f"llamaloom_{name}", text, labels=self._labels)
+                for served, known in counts.items():
+                    totals.add_metric(self._values(served.name), known[field])
+                yield totals
+        generators = [one for one in models if one.kind is Kind.GENERATOR]
+        for name, (field, text) in _GAUGES.items() if generators else ():
+            levels = GaugeMetricFamily(f"llamaloom_{name}", text, labels=self._labels)
+            for served in generators:
+                level = getattr(served.engine.stats(), field) if served.loaded else 0
+                held_back = served.queue.held_back if field == "queued" else 0
+                levels.add_metric(self._values(served.name), level + held_back)
+            yield levels
 
+    def _values(self, model: str) -> list[str]:
+        return [model] if self._labels else []
 
-def _generator_metrics(stats: ll.Stats) -> Iterator[Metric]:
-    gauges = {
-        "requests_queued": (stats.queued, "Generations that wait for a sequence."),
-        "requests_running": (stats.running, "Generations that hold a sequence."),
-        "cells_used": (stats.used_cells, "Cells in use, with those of cached prefixes."),
-        "cache_bytes": (stats.cache_bytes, "Cached prefixes in host memory."),
-    }
-    counters = {
-        "prompt_tokens": (stats.prompt_tokens, "Tokens in prompts."),
-        "cached_tokens": (stats.cached_tokens, "Prompt tokens found in the prefix cache."),
-        "generated_tokens": (stats.generated_tokens, "Tokens generated."),
-        "computed_tokens": (stats.computed_tokens, "Rows in the model's batches."),
-        "draft_proposed_tokens": (stats.drafts.proposed, "Tokens drafted."),
-        "draft_accepted_tokens": (stats.drafts.accepted, "Drafted tokens that were right."),
-        "steps": (stats.steps, "Batches run."),
-        "pauses": (stats.pauses, "Generations put aside for lack of room."),
-        "busy_seconds": (stats.busy_seconds, "Time that the engine has worked."),
-        "decode_seconds": (stats.decode_seconds, "The part of that time inside llama.cpp."),
-    }
-    for name, (level, text) in gauges.items():
-        yield GaugeMetricFamily(f"llamaloom_{name}", text, level)
-    for name, (total, text) in counters.items():
-        yield CounterMetricFamily(f"llamaloom_{name}", text, total)
+    def _residence(self, models: list[Served[Any]]) -> Iterator[Metric]:
+        loaded = GaugeMetricFamily("llamaloom_model_loaded", "1 while in memory.", labels=["model"])
+        loads = CounterMetricFamily("llamaloom_model_loads", "Times loaded.", labels=["model"])
+        need = GaugeMetricFamily("llamaloom_model_bytes", "Its estimated need.", labels=["model"])
+        for name, served in {one.name: one for one in reversed(models)}.items():
+            loaded.add_metric([name], served.loaded)
+            if isinstance(served, Loadable):
+                loads.add_metric([name], served.loads)
+                need.add_metric([name], served.need)
+        yield from (loaded, loads, need)

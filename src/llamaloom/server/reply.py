@@ -67,7 +67,7 @@ async def reply(
                 )
             await send(writer.opening())
             result = await even_if_cut_off(relay(events))
-        service.metrics.observe(result)
+        service.observe(result)
         await send(writer.closing(result))
         if not stream:
             await exchange.reply(writer.whole())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 
 from llamaloom.server import status, tokens
 from llamaloom.server.anthropic import messages
@@ -11,28 +12,38 @@ from llamaloom.server.exchange import Exchange
 from llamaloom.server.openai import chat, completions, encoders
 from llamaloom.server.openai.responses import handlers as responses
 from llamaloom.server.openai.wire import OPENAI, RESPONSES
+from llamaloom.server.served import Kind
 from llamaloom.server.service import Service
 from llamaloom.server.wire import Wire
 
-Handler = Callable[[Service, Exchange], Awaitable[None]]
 
-ROUTES: tuple[tuple[str, str, Handler], ...] = (
-    ("POST", "/v1/chat/completions", chat.chat_completions),
-    ("POST", "/v1/completions", completions.completions),
-    ("POST", "/v1/responses", responses.create),
-    ("GET", "/v1/responses/{id}", responses.retrieve),
-    ("DELETE", "/v1/responses/{id}", responses.delete),
-    ("POST", "/v1/messages", messages.create),
-    ("POST", "/v1/messages/count_tokens", messages.count_tokens),
-    ("POST", "/v1/embeddings", encoders.embeddings),
-    ("POST", "/v1/rerank", encoders.rerank),
-    ("POST", "/v2/rerank", encoders.rerank),
-    ("POST", "/tokenize", tokens.tokenize),
-    ("POST", "/detokenize", tokens.detokenize),
-    ("GET", "/v1/models", status.models),
-    ("GET", "/v1/models/{name:path}", status.model),
-    ("GET", "/health", status.health),
-    ("GET", "/metrics", status.metrics),
+@dataclass(frozen=True)
+class Route:
+    """The handler of a POST finds a model leased: one of `kind`, or with None one of any."""
+
+    method: str
+    path: str
+    handler: Callable[[Service, Exchange], Awaitable[None]]
+    kind: Kind | None = None
+
+
+ROUTES = (
+    Route("POST", "/v1/chat/completions", chat.chat_completions, Kind.GENERATOR),
+    Route("POST", "/v1/completions", completions.completions, Kind.GENERATOR),
+    Route("POST", "/v1/responses", responses.create, Kind.GENERATOR),
+    Route("GET", "/v1/responses/{id}", responses.retrieve),
+    Route("DELETE", "/v1/responses/{id}", responses.delete),
+    Route("POST", "/v1/messages", messages.create, Kind.GENERATOR),
+    Route("POST", "/v1/messages/count_tokens", messages.count_tokens, Kind.GENERATOR),
+    Route("POST", "/v1/embeddings", encoders.embeddings, Kind.EMBEDDER),
+    Route("POST", "/v1/rerank", encoders.rerank, Kind.RERANKER),
+    Route("POST", "/v2/rerank", encoders.rerank, Kind.RERANKER),
+    Route("POST", "/tokenize", tokens.tokenize),
+    Route("POST", "/detokenize", tokens.detokenize),
+    Route("GET", "/v1/models", status.models),
+    Route("GET", "/v1/models/{name:path}", status.model),
+    Route("GET", "/health", status.health),
+    Route("GET", "/metrics", status.metrics),
 )
 _WIRES = {"/v1/responses": RESPONSES, "/v1/messages": ANTHROPIC}
 

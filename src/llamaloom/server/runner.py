@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import errno
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 from typing import Any
@@ -14,8 +14,8 @@ import uvicorn
 from starlette.types import ASGIApp
 
 import llamaloom as ll
+from llamaloom.server.registry import Registry
 
-Engine = ll.AsyncLLM | ll.AsyncEmbedder | ll.AsyncReranker
 # Once the engines have closed, the time that their errors get to reach the clients.
 _LAST_WORDS_SECONDS = 2
 # Longer than clients keep an idle connection, so that it is not closed under a new request.
@@ -39,14 +39,14 @@ def listen(host: str, port: int) -> socket.socket:
 
 async def serve(
     app: ASGIApp,
-    engines: Sequence[Engine],
+    registry: Registry,
     listener: socket.socket,
     *,
     on_ready: Callable[[], object],
     shutdown_seconds: float,
     access_log: bool,
 ) -> None:
-    """Serve until SIGTERM or SIGINT. The app answers 503 while `engines` load."""
+    """Serve until SIGTERM or SIGINT. The app answers 503 while its first models load."""
     config = uvicorn.Config(
         app,
         lifespan="off",
@@ -61,8 +61,7 @@ async def serve(
     server = _Server(config)
 
     async def load() -> None:
-        for engine in engines:
-            await engine
+        await registry.start()
         on_ready()
 
     serving = asyncio.ensure_future(server.serve([listener]))
@@ -81,7 +80,7 @@ async def serve(
         await _first(shutdown_seconds, serving, hurried)
         hurried.cancel()
         # Requests that are still running end with a 503, or with an error event in their stream.
-        await asyncio.gather(*(engine.close() for engine in engines))
+        await registry.stop()
         await _first(_LAST_WORDS_SECONDS, serving)
         # Those left belong to clients that do not read or do not write.
         for connection in list(server.server_state.connections):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
+from functools import partial
 
-import llamaloom as ll
-from llamaloom.server.bodies import Body, TokenIds
+from llamaloom.host.callers import off_loop
+from llamaloom.server.bodies import Body, TokenIds, check_count
 from llamaloom.server.exchange import Exchange
+from llamaloom.server.limits import MAX_TOKENIZED_BYTES, Limits
 from llamaloom.server.service import Service
 
 
@@ -22,6 +23,9 @@ class _TokenizeBody(Body):
     }
     refused = {"messages": (), "with_pieces": (False,), "return_token_strs": (False,)}  # noqa: RUF012
 
+    def check(self, limits: Limits) -> None:
+        check_count("content", len(self.content.encode()), MAX_TOKENIZED_BYTES, "bytes")
+
 
 class _DetokenizeBody(Body):
     tokens: TokenIds
@@ -30,11 +34,11 @@ class _DetokenizeBody(Body):
 async def tokenize(service: Service, exchange: Exchange) -> None:
     """Split text into token ids."""
     body = await _TokenizeBody.read(exchange, service.limits)
-    model = _model(service, body.model)
+    model = service.model.engine.model
     add_bos = body.add_special and model.special_tokens.adds_bos
     with service.tokenizing.place(exchange):
-        tokens = await asyncio.to_thread(
-            model.tokenize, body.content, add_bos=add_bos, parse_special=body.parse_special
+        tokens = await off_loop(
+            partial(model.tokenize, body.content, add_bos=add_bos, parse_special=body.parse_special)
         )
     await exchange.reply({"tokens": tokens, "count": len(tokens)})
 
@@ -42,14 +46,7 @@ async def tokenize(service: Service, exchange: Exchange) -> None:
 async def detokenize(service: Service, exchange: Exchange) -> None:
     """Join token ids into text, with their control tokens."""
     body = await _DetokenizeBody.read(exchange, service.limits)
-    model = _model(service, body.model)
+    model = service.model.engine.model
     with service.tokenizing.place(exchange):
-        text = await asyncio.to_thread(model.detokenize, body.tokens, special=True)
+        text = await off_loop(partial(model.detokenize, body.tokens, special=True))
     await exchange.reply({"content": text, "prompt": text})
-
-
-def _model(service: Service, name: str) -> ll.Model:
-    """The model of that name, or else the first."""
-    served = next((one for one in service.served if one.name == name), service.served[0])
-    model: ll.Model = served.engine.model
-    return model

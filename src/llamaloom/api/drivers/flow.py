@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from llamaloom.engine.worker import check_may_block
+from llamaloom.host.callers import off_loop
 from llamaloom.host.interrupts import held_interrupts
 from llamaloom.host.promise import Promise
 from llamaloom.host.wakeups import wake
@@ -28,7 +29,8 @@ _R = TypeVar("_R")
 class Blocking:
     """A call that must stay off the event loop. `discard` gets a result that nobody waits for.
 
-    A `pure` call changes nothing, so it is dropped if its task is cancelled before it starts.
+    A `pure` call changes nothing, so it is dropped if its task is cancelled before it starts,
+    and a server may make it again.
     """
 
     function: Callable[[], Any]
@@ -146,7 +148,7 @@ async def _wait_async(step: Promise[Any] | Blocking | Await) -> Any:
     if isinstance(step, Promise):
         return await _outcome(step)
     if step.pure:
-        return await asyncio.to_thread(step.function)
+        return await off_loop(step.function)
     work = asyncio.ensure_future(asyncio.to_thread(step.function))
     try:
         return await asyncio.shield(work)

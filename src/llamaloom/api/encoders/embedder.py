@@ -16,6 +16,7 @@ from llamaloom.api.encoders.encoder import Encoder, EncoderFront, EncoderOptions
 from llamaloom.api.model import AsyncModel, Model, Source
 from llamaloom.api.options import check_keywords
 from llamaloom.errors import ModelError
+from llamaloom.host.callers import stop_if_left
 from llamaloom.models.inspection import GGUFInfo
 from llamaloom.native.base_context import Floats
 from llamaloom.native.encoder import Piece
@@ -59,16 +60,12 @@ class _Shared(EncoderFront["Embedder"]):
         prefix = embedder._prefixes[checks.one_of("role", role, get_args(Role))]
 
         def frame() -> list[list[int]]:
-            items = listed("texts", texts)
-            return [
-                embedder._framer.single(
-                    item,
-                    prefix,
-                    truncate=truncate,
-                    name=f"Text {index:,}" if len(items) > 1 else "The text",
-                )
-                for index, item in enumerate(items)
-            ]
+            items, framed = listed("texts", texts), []
+            for index, item in enumerate(items):
+                stop_if_left()
+                name = f"Text {index:,}" if len(items) > 1 else "The text"
+                framed.append(embedder._framer.single(item, prefix, truncate=truncate, name=name))
+            return framed
 
         tokens: list[list[int]] = yield Blocking(frame, pure=True)
         return tokens

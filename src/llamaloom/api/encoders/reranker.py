@@ -19,6 +19,7 @@ from llamaloom.api.encoders.encoder import Encoder, EncoderFront, EncoderOptions
 from llamaloom.api.model import AsyncModel, Model, Source
 from llamaloom.api.options import check_keywords
 from llamaloom.errors import ModelError
+from llamaloom.host.callers import stop_if_left
 from llamaloom.models.inspection import GGUFInfo
 from llamaloom.native.base_context import Floats
 from llamaloom.native.encoder import Piece
@@ -115,11 +116,13 @@ class Reranker(_Shared, Encoder):
 
     def _pairs(self, query: str, documents: Iterable[str], truncate: bool) -> list[Piece]:
         items, pairs = listed("documents", documents), []
+        asked = self._framer.query(query)
         for index, document in enumerate(items):
+            stop_if_left()
             name = f"Document {index:,}" if len(items) > 1 else "The document"
             checks.text(name, document)
             name += ", with the query,"
-            pairs.append(self._framer.pair(query, document, truncate=truncate, name=name))
+            pairs.append(self._framer.pair(asked, document, truncate=truncate, name=name))
         return pairs
 
     def _logit(self, output: Floats) -> float:

@@ -17,6 +17,7 @@ from llamaloom.engine.kv.tape import CacheKey, Tape
 from llamaloom.engine.sampling.batched import Draw, Sampled, Sampler
 from llamaloom.errors import ContextOverflowError
 from llamaloom.events import ShiftEvent
+from llamaloom.host.callers import caller_id
 from llamaloom.stats import Stats
 from llamaloom.vocabulary import Logits, Vocabulary
 
@@ -72,6 +73,7 @@ class Job(Generic[_R]):
         self, workspace: Workspace, tokens: list[int], config: JobConfig, tape: Tape | None = None
     ) -> None:
         self.id = 0
+        self.caller = caller_id()
         self.config = config
         self.pooled = tape is None
         self.tape = tape or Tape(key=config.key)

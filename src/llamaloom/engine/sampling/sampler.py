@@ -16,7 +16,7 @@ from llamaloom import checks
 from llamaloom.checks import option
 from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.engine.sampling.penalties import Dry, penalise_counts, penalise_repeats
-from llamaloom.errors import GrammarError, InputError, ModelError
+from llamaloom.errors import ComputeError, GrammarError, InputError
 from llamaloom.events import TokenLogprob
 from llamaloom.vocabulary import Logits
 
@@ -226,7 +226,9 @@ def _check_best(best: float, raw: Logits, *, constrained: bool) -> None:
     if math.isfinite(best):
         return
     if not math.isfinite(raw.max()):
-        raise ModelError("The model's logits are not numbers: its weights or adapter are damaged.")
+        raise ComputeError(
+            "The model's logits are not numbers: its weights or adapter are damaged."
+        )
     if best != -math.inf:
         raise InputError(f"logits_processor or a penalty gave a logit of {best}.")
     if constrained:

@@ -23,7 +23,7 @@ _SETTINGS: dict[str, Any] = {
     "timeout": None,
 }
 # Your own program is no stranger: it may pause between reads, and queue as much as the LLM takes.
-_LIMITS = Limits(stall_seconds=365 * 86_400, max_queue=16_384)
+_LIMITS = Limits(stall_seconds=365 * 86_400, max_queue=16_384, max_answer_bytes=1 << 40)
 
 
 def client(

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
-
+from llamaloom.host.callers import off_loop
 from llamaloom.server.anthropic.body import MessagesBody
 from llamaloom.server.anthropic.writer import MessageWriter
 from llamaloom.server.chatting import check_prompt
@@ -29,7 +28,5 @@ async def count_tokens(service: Service, exchange: Exchange) -> None:
     check_prompt("messages", messages, keywords, llm.context_size)
     requests, given = llm._open._requests, {k: v for k, v in keywords.items() if v is not None}
     with service.tokenizing.place(exchange):
-        tokens = await asyncio.to_thread(
-            lambda: requests.chat_tokens(messages, requests.read(given))
-        )
+        tokens = await off_loop(lambda: requests.chat_tokens(messages, requests.read(given)))
     await exchange.reply({"input_tokens": len(tokens)})

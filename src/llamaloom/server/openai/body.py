@@ -11,6 +11,10 @@ from llamaloom.server.errors import Refusal
 from llamaloom.server.limits import Limits
 from llamaloom.server.sampling import SamplingBody
 
+_LOGPROB_BYTES = 64
+# Cutting choices shorter than this would be no answer, so the request is refused instead.
+_LEAST_SHARE = 256
+
 
 class _StreamOptions(Fields):
     include_usage: bool | None = None
@@ -62,3 +66,32 @@ class ChoicesBody(SamplingBody):
             name = "response_format.json_schema"
             raise Refusal(f"{name} is required.", name, code="missing_required_parameter")
         return {"type": "object"} if shape.definition is None else shape.definition
+
+
+def tokens_within(
+    limits: Limits,
+    max_tokens: int | None,
+    choices: int,
+    top: int | None,
+    *,
+    echoed_tokens: int = 0,
+    echoed_bytes: int = 0,
+) -> int | None:
+    """`max_tokens`, lowered so that the answer stays in its limit, with `top` log-probabilities.
+
+    What is echoed counts for all the choices together. A lone choice is bounded by the context.
+    """
+    each = 0 if top is None else _LOGPROB_BYTES * max(top, 1)
+    room = limits.max_answer_bytes - echoed_bytes - each * echoed_tokens
+    wanted = 0 if choices == 1 else _LEAST_SHARE if max_tokens is None else max_tokens
+    if (excess := each * choices * min(wanted, _LEAST_SHARE) - room) > 0:
+        raise Refusal(
+            f"The answer could take {limits.max_answer_bytes + excess:,} bytes or more; the limit "
+            f"is {limits.max_answer_bytes:,}. Ask for fewer choices, tokens or log-probabilities.",
+            "n" if choices > 1 else "logprobs",
+            code="limit_exceeded",
+        )
+    if not each or choices == 1:
+        return max_tokens
+    share = room // (each * choices)
+    return share if max_tokens is None else min(share, max_tokens)

@@ -14,7 +14,7 @@ from llamaloom.server.chatting import ChatBody, check_prompt
 from llamaloom.server.errors import Refusal, unsupported
 from llamaloom.server.exchange import Exchange
 from llamaloom.server.limits import MAX_LOGPROBS, Limits
-from llamaloom.server.openai.body import ChoicesBody
+from llamaloom.server.openai.body import ChoicesBody, tokens_within
 from llamaloom.server.openai.choices import Choice, Events, answer
 from llamaloom.server.openai.logprobs import chat_logprobs
 from llamaloom.server.openai.tools import allowed
@@ -52,6 +52,9 @@ class _ChatBody(ChoicesBody, ChatBody):
             raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
         if self.add_generation_prompt is False and not self.continue_final_message:
             raise unsupported("add_generation_prompt", "Use continue_final_message.")
+        top = self.top_logprobs if self.logprobs else None
+        asked = self.max_completion_tokens or self.max_tokens
+        self.max_completion_tokens = tokens_within(limits, asked, self.n, top)
 
     def chat_keywords(self) -> Json:
         """What only a chat takes."""

@@ -5,17 +5,19 @@ from __future__ import annotations
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Coroutine, Sequence
 from contextlib import AsyncExitStack
 from typing import Any, ClassVar, TypeAlias
 
 from pydantic_core import to_json
 
 import llamaloom as ll
+from llamaloom.host.callers import off_loop, stop_if_left
 from llamaloom.server.exchange import Exchange
 from llamaloom.server.openai.body import ChoicesBody
+from llamaloom.server.queue import Place
 from llamaloom.server.reply import even_if_cut_off
-from llamaloom.server.service import Place, Service
+from llamaloom.server.service import Service
 from llamaloom.server.wire import Json, frame
 
 Events: TypeAlias = "ll.AsyncStream[ll.Event, ll.Result]"
@@ -83,19 +85,22 @@ async def answer(
         results = await _run_all(choices, place, chunks if body.stream else None)
     for choice, result in zip(choices, results, strict=True):
         if choice.given_result is None:
-            service.metrics.observe(result)
+            service.observe(result)
     usage = _usage([choices[i].usage(result) for i, result in enumerate(results)], body.n)
     if body.stream:
         return await chunks.finish(usage)
 
-    def write() -> bytes:
-        wholes = [{"index": i, **choices[i].whole(result)} for i, result in enumerate(results)]
-        return to_json({**head, "choices": wholes, "usage": usage})
+    def whole(index: int) -> bytes:
+        stop_if_left()
+        return to_json({"index": index, **choices[index].whole(results[index])})
 
-    listed = sum(choices[i].logprob_count(result) for i, result in enumerate(results))
-    return await exchange.reply(
-        await asyncio.to_thread(write) if listed > _FEW_LOGPROBS else write()
-    )
+    def write() -> bytes:
+        # Choice by choice, because one call would hold the interpreter's lock throughout.
+        wholes = b",".join(map(whole, range(len(choices))))
+        return b'%b,"choices":[%b],"usage":%b}' % (to_json(head)[:-1], wholes, to_json(usage))
+
+    few = sum(choices[i].logprob_count(result) for i, result in enumerate(results)) <= _FEW_LOGPROBS
+    return await exchange.reply(write() if few else await service.preparation.run("large", write))
 
 
 class _Chunks:
@@ -121,47 +126,50 @@ class _Chunks:
 async def _run_all(
     choices: Sequence[Choice], place: Place, chunks: _Chunks | None
 ) -> list[ll.Result]:
+    """The engine gets a few at a time. It shares its sequences among the requests that it has."""
+    tasks: list[asyncio.Future[ll.Result]] = []
+    running: set[asyncio.Future[ll.Result]] = set()
     async with AsyncExitStack() as stack:
-        # One at a time: a prompt that is refused has then been tokenized once, not n times.
-        streams = [
-            None if choice.given_result else await stack.enter_async_context(choice.events())
-            for choice in choices
-        ]
-        if chunks:
-            await chunks.exchange.stream()
+        try:
+            while running or len(tasks) < len(choices):
+                if len(tasks) == len(choices) or len(running) >= place.window:
+                    done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                    for task in done:
+                        task.result()
+                    continue
+                # One at a time: a prompt that is refused has then been prepared once, not n times.
+                choice, stream = choices[len(tasks)], None
+                if not choice.given_result:
+                    stream = await stack.enter_async_context(choice.events())
+                if chunks and not tasks:
+                    await chunks.exchange.stream()
+                tasks.append(asyncio.ensure_future(_follow(len(tasks), choice, stream, chunks)))
+                running.add(tasks[-1])
+                place.held_back = len(choices) - len(tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+    return [task.result() for task in tasks]
 
-        async def follow(index: int) -> ll.Result:
-            choice, stream = choices[index], streams[index]
+
+async def _follow(
+    index: int, choice: Choice, stream: Events | None, chunks: _Chunks | None
+) -> ll.Result:
+    async def relay() -> ll.Result:
+        assert stream is not None
+        async for event in stream:
             if chunks:
-                await chunks.send(index, choice.opening())
-            result = choice.given_result or await even_if_cut_off(relay(index, stream))
-            place.jobs -= 1
-            if chunks:
-                await chunks.send(index, choice.closing(result))
-            return result
+                await chunks.send(index, choice.delta(event))
+        return stream.result
 
-        async def relay(index: int, stream: Events | None) -> ll.Result:
-            assert stream is not None
-            async for event in stream:
-                if chunks:
-                    await chunks.send(index, choices[index].delta(event))
-            return stream.result
-
-        return await _together(follow, range(len(choices)))
-
-
-async def _together(
-    function: Callable[[int], Coroutine[Any, Any, ll.Result]], indexes: Iterable[int]
-) -> list[ll.Result]:
-    """Like `gather`, but no task outlives a failure."""
-    tasks = [asyncio.ensure_future(function(index)) for index in indexes]
-    try:
-        return await asyncio.gather(*tasks)
-    except BaseException:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        raise
+    if chunks:
+        few = choice.logprob_count(ll.Result()) <= _FEW_LOGPROBS
+        await chunks.send(index, choice.opening() if few else await off_loop(choice.opening))
+    result = choice.given_result or await even_if_cut_off(relay())
+    if chunks:
+        await chunks.send(index, choice.closing(result))
+    return result
 
 
 def _usage(usages: Sequence[ll.Usage], n: int) -> Json:

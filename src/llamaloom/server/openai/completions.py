@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
+import math
 from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -10,16 +10,20 @@ from typing import Annotated, Any
 from pydantic import Field
 
 import llamaloom as ll
+from llamaloom.errors import ComputeError
+from llamaloom.host.callers import off_loop, stop_if_left
 from llamaloom.server.bodies import Inputs, check_count, check_length
 from llamaloom.server.errors import Refusal, unsupported
 from llamaloom.server.exchange import Exchange
 from llamaloom.server.limits import MAX_LOGPROBS, Limits
-from llamaloom.server.openai.body import ChoicesBody
+from llamaloom.server.openai.body import ChoicesBody, tokens_within
 from llamaloom.server.openai.choices import Choice, Events, answer
 from llamaloom.server.openai.logprobs import TextLogprobs
 from llamaloom.server.sampling import REFUSED, token_limit
 from llamaloom.server.service import Service
 from llamaloom.server.wire import Json
+
+_INFILL_MARKERS = 3
 
 
 class _CompletionBody(ChoicesBody):
@@ -47,8 +51,8 @@ class _CompletionBody(ChoicesBody):
 
 
 @dataclass(frozen=True)
-class _Echo:
-    """A prompt to repeat. `scores` cover its tokens after the first."""
+class _Prompt:
+    """A prompt that fits. Where it is echoed, `scores` cover its tokens after the first."""
 
     text: str
     tokens: list[int]
@@ -64,47 +68,73 @@ async def completions(service: Service, exchange: Exchange) -> None:
     if body.suffix and llm.model.special_tokens.infill_middle is None:
         raise unsupported("suffix", "This model has no fill-in-the-middle tokens.")
     with service.llm.queue.place(exchange, len(body.prompt) * body.n, seats=llm.sequences) as place:
-        echoes = await _echoes(llm, body) if body.echo else [None] * len(body.prompt)
+        # Each prompt is tokenized once, and all are checked before any is computed.
+        prompts: Sequence[_Prompt | None] = [None]
+        if body.echo or len(body.prompt) * body.n > 1:
+            prompts = await _prompts(llm, body, service.limits)
         choices = [
-            _Text(llm, body, prompt, echo, index)
-            for prompt, echo in zip(body.prompt, echoes, strict=True)
+            _Text(llm, body, given, prompt, index)
+            for given, prompt in zip(body.prompt, prompts, strict=True)
             for index in range(body.n)
         ]
         await answer(service, place, body, choices)
 
 
-async def _echoes(llm: ll.AsyncLLM, body: _CompletionBody) -> list[_Echo]:
-    echoes = await asyncio.to_thread(lambda: [_echo(llm, body, one) for one in body.prompt])
-    if body.logprobs is None:
-        return echoes
-    pairs = [(echo.tokens[:1], [echo.tokens[1:]]) for echo in echoes]
+async def _prompts(llm: ll.AsyncLLM, body: _CompletionBody, limits: Limits) -> list[_Prompt]:
+    def read() -> list[_Prompt]:
+        suffix = len(llm.model.tokenize(body.suffix)) + _INFILL_MARKERS if body.suffix else 0
+        return [_prompt(llm, body, one, suffix) for one in body.prompt]
+
+    prompts = await off_loop(read)
+    echoed = prompts if body.echo else []
+    body.max_tokens = tokens_within(
+        limits,
+        body.max_tokens,
+        len(prompts) * body.n,
+        body.logprobs,
+        echoed_tokens=body.n * sum(len(one.tokens) for one in echoed),
+        echoed_bytes=body.n * sum(len(one.text.encode()) for one in echoed),
+    )
+    if not echoed or body.logprobs is None:
+        return prompts
+    pairs = [(one.tokens[:1], [one.tokens[1:]]) for one in prompts]
     scored = await llm.score_many(pairs, logprobs=body.logprobs, cache_salt=body.cache_salt)
-    return [
-        _Echo(echo.text, echo.tokens, _entries(score))
-        for echo, (score,) in zip(echoes, scored, strict=True)
-    ]
+    return await off_loop(
+        lambda: [
+            replace(one, scores=_entries(score))
+            for one, (score,) in zip(prompts, scored, strict=True)
+        ]
+    )
 
 
-def _echo(llm: ll.AsyncLLM, body: _CompletionBody, prompt: str | list[int]) -> _Echo:
+def _prompt(
+    llm: ll.AsyncLLM, body: _CompletionBody, given: str | list[int], suffix: int
+) -> _Prompt:
+    stop_if_left()
     model = llm.model
-    if isinstance(prompt, str):
-        add_bos = model.special_tokens.adds_bos or not prompt
-        tokens = model.tokenize(prompt, add_bos=add_bos, parse_special=body.parse_special)
+    if isinstance(given, str):
+        add_bos = model.special_tokens.adds_bos or not (given or suffix)
+        special = body.parse_special and not suffix
+        tokens = model.tokenize(given, add_bos=add_bos, parse_special=special)
     else:
-        tokens = prompt
-    if not tokens:
+        tokens = given
+    if not (count := len(tokens) + suffix):
         raise Refusal("The prompt is empty. Give at least one token.", "prompt")
-    # Found here, a prompt that is too long costs the others in its list no scoring.
-    if len(tokens) + (body.max_tokens != 0) > llm.context_size:
+    generates = body.max_tokens != 0 or not body.echo
+    if count + generates > llm.context_size:
         raise ll.ContextOverflowError(
-            f"The prompt has {len(tokens):,} tokens but the context holds {llm.context_size:,}"
-            f"{', with the output' if body.max_tokens != 0 else ''}."
+            f"The prompt has {count:,} tokens but the context holds {llm.context_size:,}"
+            f"{', with the output' if generates else ''}."
         )
-    text = prompt if isinstance(prompt, str) else model.detokenize(prompt, special=True)
-    return _Echo(text, tokens)
+    text = given if isinstance(given, str) else model.detokenize(given, special=True)
+    return _Prompt(text, tokens)
 
 
 def _entries(score: ll.Score) -> list[ll.TokenLogprob]:
+    if any(map(math.isnan, score.logprobs)):
+        raise ComputeError(
+            "The model's logits are not numbers: its weights or adapter are damaged."
+        )
     tops = score.top or [()] * len(score.tokens)
     return [ll.TokenLogprob(*row) for row in zip(score.tokens, score.logprobs, tops, strict=True)]
 
@@ -117,13 +147,13 @@ class _Text(Choice):
         self,
         llm: ll.AsyncLLM,
         body: _CompletionBody,
-        prompt: str | list[int],
-        echo: _Echo | None,
+        given: str | list[int],
+        prompt: _Prompt | None,
         index: int,
     ) -> None:
         self._llm = llm
-        self._echo = echo
-        self._prompt: Any = echo.tokens if echo else prompt
+        self._echo = echo = prompt if body.echo else None
+        self._prompt: Any = prompt.tokens if prompt and not body.suffix else given
         self._suffix = body.suffix
         self._keywords = body.keywords(index)
         self._keywords.update(max_tokens=body.max_tokens, logprobs=body.logprobs)

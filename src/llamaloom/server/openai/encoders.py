@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import base64
 import secrets
 from typing import Annotated, Any, Literal
@@ -11,10 +10,11 @@ from pydantic import Field, PlainValidator
 from pydantic_core import to_json
 
 import llamaloom as ll
-from llamaloom.server.bodies import Body, Inputs, check_count
+from llamaloom.host.callers import off_loop, stop_if_left
+from llamaloom.server.bodies import Body, Inputs, check_count, check_length
 from llamaloom.server.errors import Refusal
 from llamaloom.server.exchange import Exchange
-from llamaloom.server.limits import Limits
+from llamaloom.server.limits import MAX_BYTES_PER_TOKEN, Limits
 from llamaloom.server.service import Service
 
 # More numbers than this are written out on a thread, so that streams go on meanwhile.
@@ -68,15 +68,18 @@ class _RerankBody(Body):
 
 async def embeddings(service: Service, exchange: Exchange) -> None:
     """Turn texts into unit vectors."""
-    embedder, name = service.embedder.engine, service.embedder.name
+    embedder: ll.AsyncEmbedder = service.model.engine
+    name = service.model.name
     body = await _EmbeddingBody.read(exchange, service.limits)
-    with service.embedder.queue.place(exchange):
+    with service.model.queue.place(exchange):
         await _check_ids(embedder, body, exchange)
-        tokens = await embedder.tokenize(body.input, role=body.input_type, truncate=body.truncate)
+        texts = [_bounded("input", one, embedder.max_length, body.truncate) for one in body.input]
+        tokens = await embedder.tokenize(texts, role=body.input_type, truncate=body.truncate)
         vectors = await embedder.embed(tokens, dimensions=body.dimensions)
     packed = body.encoding_format == "base64"
 
     def row(index: int) -> bytes:
+        stop_if_left()
         vector = vectors[index]
         value = base64.b64encode(vector.astype("<f4").tobytes()) if packed else vector.tolist()
         return to_json({"object": "embedding", "index": index, "embedding": value})
@@ -86,7 +89,8 @@ async def embeddings(service: Service, exchange: Exchange) -> None:
         head = to_json({"object": "list", "model": name, "usage": _usage(sum(map(len, tokens)))})
         return b'%b,"data":[%b]}' % (head[:-1], b",".join(map(row, range(len(vectors)))))
 
-    await exchange.reply(await asyncio.to_thread(write) if vectors.size > _FEW_NUMBERS else write())
+    few = vectors.size <= _FEW_NUMBERS
+    await exchange.reply(write() if few else await service.preparation.run("large", write))
 
 
 async def _check_ids(embedder: ll.AsyncEmbedder, body: _EmbeddingBody, exchange: Exchange) -> None:
@@ -102,6 +106,7 @@ async def _check_ids(embedder: ll.AsyncEmbedder, body: _EmbeddingBody, exchange:
     )
 
     def are_own(ids: list[int]) -> bool:
+        stop_if_left()
         if not 0 <= min(ids) <= max(ids) < model.info.vocabulary_size:
             return False
         if ids[-1:] == ends:
@@ -111,8 +116,8 @@ async def _check_ids(embedder: ll.AsyncEmbedder, body: _EmbeddingBody, exchange:
         forms = (text, text.removeprefix(" "))
         return not suspect and any(model.tokenize(one, parse_special=True) == ids for one in forms)
 
-    listed = (item for item in body.input if isinstance(item, list))
-    if ids := await asyncio.to_thread(next, (one for one in listed if not are_own(one)), None):
+    listed = [item for item in body.input if isinstance(item, list)]
+    if ids := await off_loop(lambda: next((one for one in listed if not are_own(one)), None)):
         raise Refusal(
             f"input has token ids that do not look like this model's: {ids!r:.60}. Send text. "
             "LangChain's OpenAIEmbeddings does so with check_embedding_ctx_length=False. "
@@ -124,10 +129,13 @@ async def _check_ids(embedder: ll.AsyncEmbedder, body: _EmbeddingBody, exchange:
 
 async def rerank(service: Service, exchange: Exchange) -> None:
     """Order documents by how well they answer a query."""
-    reranker, name = service.reranker.engine, service.reranker.name
+    reranker: ll.AsyncReranker = service.model.engine
     body = await _RerankBody.read(exchange, service.limits)
-    with service.reranker.queue.place(exchange):
-        ranked = await reranker.rerank(body.query, body.documents, truncate=body.truncate)
+    with service.model.queue.place(exchange):
+        most = reranker.max_length
+        query = _bounded("query", body.query, most, body.truncate)
+        documents = [_bounded("documents", one, most, body.truncate) for one in body.documents]
+        ranked = await reranker.rerank(query, documents, truncate=body.truncate)
     results = [
         {"index": one.index, "relevance_score": one.score}
         | ({"document": {"text": body.documents[one.index]}} if body.return_documents else {})
@@ -137,11 +145,20 @@ async def rerank(service: Service, exchange: Exchange) -> None:
         {
             "id": f"rerank-{secrets.token_hex(12)}",
             "object": "list",
-            "model": name,
+            "model": service.model.name,
             "results": results,
             "usage": _usage(sum(one.token_count for one in ranked)),
         }
     )
+
+
+def _bounded(name: str, item: Any, max_length: int, truncate: bool) -> Any:
+    """Cut or refuse an input that cannot fit, before it is tokenized."""
+    if isinstance(item, str) and truncate:
+        return item[: max_length * MAX_BYTES_PER_TOKEN]
+    if isinstance(item, str):
+        check_length(name, len(item.encode()), max_length)
+    return item
 
 
 def _usage(tokens: int) -> dict[str, int]:

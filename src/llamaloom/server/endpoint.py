@@ -1,0 +1,64 @@
+"""One route as an ASGI app: check who asks, read the body, lease its model, call the handler."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from starlette.datastructures import Headers, QueryParams
+from starlette.types import Receive, Scope, Send
+
+from llamaloom.host.callers import Caller, working_for
+from llamaloom.server.access import Access
+from llamaloom.server.bodies import load_json
+from llamaloom.server.exchange import Exchange
+from llamaloom.server.limits import MAX_BYTES_PER_TOKEN, SMALL_BODY
+from llamaloom.server.preparation import lane_for
+from llamaloom.server.routes import Route, wire_for
+from llamaloom.server.service import Service
+
+
+@dataclass(frozen=True, eq=False)
+class Endpoint:
+    """Every POST names a model, and no other request does."""
+
+    service: Service
+    route: Route
+    access: Access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        wire = wire_for(self.route.path, Headers(scope=scope))
+        exchange = Exchange(scope, receive, send, self.service.limits, wire)
+        metrics, posted = self.service.metrics, scope["method"] == "POST"
+        metrics.open_requests.inc(posted)
+        try:
+            await exchange.run(self._serve(exchange, posted))
+        finally:
+            metrics.open_requests.dec(posted)
+            metrics.count(self.route.path, exchange.status, exchange.model)
+
+    async def _serve(self, exchange: Exchange, posted: bool) -> None:
+        service, route = self.service, self.route
+        # The names of the models are for those who have the key.
+        public = route.path == "/health" and "model" not in QueryParams(
+            exchange.scope.get("query_string", b"")
+        )
+        self.access.check(exchange, public=public)
+        if not posted:
+            return await route.handler(service, exchange)
+        await self._read(exchange)
+        name = exchange.fields.get("model")
+        served = service.registry.find(route.kind, name if isinstance(name, str) else "")
+        exchange.model = served.name
+        async with service.registry.lease(served):
+            caller = Caller(
+                partial(service.preparation.run, lane_for(exchange)),
+                longest_prompt=served.max_length * MAX_BYTES_PER_TOKEN,
+            )
+            with working_for(caller):
+                return await route.handler(replace(service, leased=served), exchange)
+
+    async def _read(self, exchange: Exchange) -> None:
+        load = partial(load_json, await exchange.read())
+        small = exchange.size <= SMALL_BODY
+        exchange.fields = load() if small else await self.service.preparation.run("large", load)

@@ -1,0 +1,132 @@
+"""A model that the server opens and closes itself, and what its header says that it takes."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import llamaloom as ll
+from llamaloom import checks
+from llamaloom.api.model import LoadOptions, Source
+from llamaloom.models.inspection import GGUFInfo, read_gguf
+from llamaloom.models.layers import memory_kind
+from llamaloom.models.memory import estimate
+from llamaloom.runtime.config import ContextConfig
+from llamaloom.runtime.planning import USEFUL_CONTEXT, Placement
+from llamaloom.runtime.sources import resolve
+from llamaloom.server.limits import Limits
+from llamaloom.server.served import ENGINES, Kind, Served, still_loading
+
+_FOR_EVERY_KIND = (*LoadOptions.__optional_keys__, "threads", "check_memory")
+_SIZES = ("context_size", "pool_size", "sequences", "batch_size", "key_type", "value_type")
+_ENCODER_CELLS = 512
+# llama.cpp's codes for mean, first-token and last-token pooling, and for a classifier.
+_POOLINGS, _RANK = (1, 2, 3), 4
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What is known of a model without loading it. `need` is its bytes of memory."""
+
+    path: Path
+    need: int
+    max_length: int
+
+
+class Loadable(Served[Any]):
+    """`Residency` decides when it is opened and closed.
+
+    One without `facts` is opened as the server starts, when its source may be downloaded.
+    """
+
+    def __init__(
+        self,
+        kind: Kind,
+        source: Source,
+        name: str | None,
+        options: Mapping[str, Any],
+        limits: Limits,
+        info: GGUFInfo | None = None,
+    ) -> None:
+        super().__init__(kind, None, name, limits)
+        generates = kind is Kind.GENERATOR
+        self.options = {k: v for k, v in options.items() if generates or k in _FOR_EVERY_KIND}
+        self.facts = self._facts(info) if info else None
+        self.loads = 0
+        self._source = source
+        self._past: Counter[str] = Counter()
+
+    @property
+    def path(self) -> Path | None:
+        return self.facts.path if self.facts else None
+
+    @property
+    def need(self) -> int:
+        """The bytes that it is taken to hold while it is loaded."""
+        return self.facts.need if self.facts else 0
+
+    @property
+    def max_length(self) -> int:
+        return self.facts.max_length if self.facts and not self.loaded else super().max_length
+
+    def check_ready(self) -> None:
+        if self.facts is None:
+            raise still_loading(self.kind)
+
+    def counts(self) -> Counter[str]:
+        counts = super().counts()
+        counts.update(self._past)
+        return counts
+
+    async def open(self) -> None:
+        """Load it. Given a path, that can start no download."""
+        self.held = engine = ENGINES[self.kind](self.path or self._source, **self.options)
+        try:
+            await engine
+        except BaseException:
+            self.held = None
+            raise
+        self.loads += 1
+        # Progress is for the terminal, while the server starts.
+        self.options.pop("on_progress", None)
+        if self.facts is None:
+            if draft := self.options.get("draft"):
+                self.options["draft"] = await asyncio.to_thread(resolve, draft)
+            info = await asyncio.to_thread(read_gguf, engine.model.info.path)
+            self.facts = self._facts(info)
+
+    async def close(self) -> None:
+        """Free it, or cancel its load."""
+        self.suspect |= self.dead
+        engine, self._past, self.held = self.held, self.counts(), None
+        if engine is not None:
+            await engine.close()
+
+    def _facts(self, info: GGUFInfo) -> Facts:
+        trained = info.get("context_length") or USEFUL_CONTEXT
+        if self.kind is not Kind.GENERATOR:
+            need = estimate(info, context_size=min(trained, _ENCODER_CELLS), outputs=1)
+            return Facts(info.paths[0], need.ram, trained)
+        sizes = {name: self.options[name] for name in _SIZES if self.options.get(name) is not None}
+        config = checks.parse(ContextConfig(sequences=0, caches_prefixes=True), sizes)
+        least, most = config.context_size or (min(trained, USEFUL_CONTEXT), trained)
+        placement = Placement(info)
+        need = placement.need(placement.params(config), config.pool_size or least)
+        return Facts(info.paths[0], need.ram, min(most, config.pool_size or most))
+
+
+def kind_of(info: GGUFInfo) -> Kind:
+    """What the model is for, by its head and its pooling."""
+    if info.metadata.get("general.type") == "adapter" or info.architecture == "clip":
+        raise ll.ModelError(f"{info.paths[0].name} is an adapter or a projector, not a model.")
+    pooler = info.tensor("cls.weight")
+    ranks = info.tensor("cls.output.weight") or (pooler and math.prod(pooler.shape[:-1]) == 1)
+    if ranks or info.get("pooling_type") == _RANK:
+        return Kind.RERANKER
+    embeds = info.get("pooling_type") in _POOLINGS or memory_kind(info) == "none"
+    return Kind.EMBEDDER if embeds else Kind.GENERATOR
