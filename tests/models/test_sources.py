@@ -119,6 +119,23 @@ def test_a_type_does_not_match_a_longer_one():
     assert choose_gguf("o/r", names, "Q4_0") == "m-Q4_0.gguf"
 
 
+@pytest.mark.parametrize(
+    ("best", "others"),
+    [
+        ("m-Q8_0", ["mtp-m-Q4_0", "eagle3-m-Q4_K_M", "MTP/m-Q4_0-MTP", "dflash-m-Q8_0"]),
+        ("m-MTP-Q4_0", ["m-Q8_0"]),
+        ("mtp-m-Q4_0", []),
+        ("m-UD-Q4_K_XL", ["m-BF16", "m-UD-Q2_K_XL", "m-UD-IQ4_XS"]),
+        ("m-MXFP4", ["m-BF16"]),
+        ("m-Q4_K_M", ["m-UD-Q4_K_XL", "m-IQ4_XS"]),
+        ("m-Q5_K_S", ["m-Q3_K_M", "m-F16"]),
+        ("m-Q3_K_M", ["m-IQ1_S"]),
+    ],
+)
+def test_the_default_is_a_whole_model_of_about_four_bits(best, others):
+    assert choose_gguf("o/r", [f"{name}.gguf" for name in [*others, best]], None) == f"{best}.gguf"
+
+
 def test_two_models_of_one_type_are_not_chosen_between():
     with pytest.raises(ModelError, match=r"2 models that fit.*o/r/large-Q8_0\.gguf"):
         choose_gguf("o/r", ["small-Q8_0.gguf", "large-Q8_0.gguf"], None)

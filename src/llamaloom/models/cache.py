@@ -16,7 +16,16 @@ from llamaloom.errors import ModelError
 from llamaloom.host.files import cache_root, written_atomically
 from llamaloom.models.progress import OnProgress, Progress
 from llamaloom.models.shards import shard_names
-from llamaloom.models.sources import choose_gguf, parse_hub, source_text, split_type, type_in_name
+from llamaloom.models.sources import (
+    choose_gguf,
+    gguf_models,
+    imported_projector,
+    parse_hub,
+    source_text,
+    split_type,
+    type_in_name,
+    usual_gguf,
+)
 
 _VERSION = 1
 _FIELDS = {"source": str, "gguf_files": list, "default_type": str, "stamp": str}
@@ -88,7 +97,11 @@ class Entry:
             choice = kind or record.get("default_type")
             if choice and self.imported(choice).is_file():
                 return self.imported(choice)
-            file = choose_gguf(record.get("source", ""), record.get("gguf_files", []), kind)
+            names = record.get("gguf_files", [])
+            # The first release chose among the usual types only, and what it fetched still opens.
+            if kind is None and (usual := usual_gguf(names)) and (path := self.find(usual, None)):
+                return path
+            file = choose_gguf(record.get("source", ""), names, kind)
         paths = [self.downloaded(name) for name in shard_names(file)] if file else []
         return paths[0] if paths and all(map(os.path.isfile, paths)) else None
 
@@ -100,8 +113,13 @@ class Entry:
         if source is None:
             return []
         models = [
-            CachedModel(f"{source}:{path.stem}", path.stem, (path,))
+            CachedModel(
+                f"{source}:{path.stem}",
+                path.stem,
+                (path, *filter(os.path.isfile, [imported_projector(path)])),
+            )
             for path in sorted(self.folder.glob("imported/*.gguf"))
+            if gguf_models([path.name])
         ]
         files = self.downloaded("")
         names = [path.relative_to(files).as_posix() for path in files.rglob("*") if path.is_file()]

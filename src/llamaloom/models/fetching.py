@@ -7,7 +7,8 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from llamaloom.errors import ModelError
@@ -18,7 +19,13 @@ from llamaloom.models.importer.checkpoint import Checkpoint, describing_files
 from llamaloom.models.importer.types import Quantize, check_import_type
 from llamaloom.models.progress import OnProgress
 from llamaloom.models.shards import shard_names
-from llamaloom.models.sources import HubSource, LocalSource, choose_gguf, no_model_error
+from llamaloom.models.sources import (
+    HubSource,
+    LocalSource,
+    choose_gguf,
+    is_plain_path,
+    no_model_error,
+)
 
 _DISK_REMEDIES = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "Make room"),
@@ -29,11 +36,46 @@ _DISK_REMEDIES = {
 
 def fetch(source: LocalSource | HubSource, *, quantize: Quantize, on_progress: OnProgress) -> Path:
     """The first shard of the source's GGUF."""
-    try:
+    with _disk_errors():
         if isinstance(source, HubSource):
             return _from_hub(source, quantize, on_progress)
         if source.path.is_dir():
             return _from_folder(source, quantize, on_progress)
+    first = source.path.with_name(shard_names(source.path.name)[0])
+    return first if os.path.exists(first) else source.path
+
+
+def gguf_names(repo: str, on_progress: OnProgress) -> list[str]:
+    """The repository's GGUF files, as the cache remembers them if it does."""
+    entry = Entry.for_repo(repo)
+    if "gguf_files" not in entry.record():
+        with _disk_errors(), entry.locked(repo, on_progress):
+            _list(entry, repo)
+    names = entry.record()["gguf_files"]
+    return [name for name in names if isinstance(name, str) and is_plain_path(name)]
+
+
+def fetch_file(repo: str, file: str, on_progress: OnProgress) -> Path:
+    """One GGUF of a repository."""
+    entry = Entry.for_repo(repo)
+    if path := entry.find(file, None):
+        return path
+    with _disk_errors(), entry.locked(repo, on_progress):
+        return entry.find(file, None) or _download_gguf(
+            entry, repo, shard_names(file), _list(entry, repo), on_progress
+        )
+
+
+def folder_names(folder: Path) -> list[str]:
+    """The files in a folder and in those just below it, named as in a repository."""
+    files = [*folder.glob("*"), *folder.glob("*/*")]
+    return [path.relative_to(folder).as_posix() for path in files if os.path.isfile(path)]
+
+
+@contextmanager
+def _disk_errors() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         if error.errno not in _DISK_REMEDIES:
             raise
@@ -41,24 +83,25 @@ def fetch(source: LocalSource | HubSource, *, quantize: Quantize, on_progress: O
             f"The model could not be brought into the cache at {cache_root()}: {error}.",
             remedy=f"{_DISK_REMEDIES[error.errno]}, or set LLAMALOOM_CACHE to another folder.",
         ) from error
-    first = source.path.with_name(shard_names(source.path.name)[0])
-    return first if os.path.exists(first) else source.path
+
+
+def _list(entry: Entry, repo: str) -> list[str]:
+    from llamaloom.models import hub
+
+    names = hub.list_files(repo)
+    entry.update(source=repo, gguf_files=[n for n in names if n.lower().endswith(".gguf")])
+    return names
 
 
 def _from_hub(source: HubSource, quantize: Quantize, on_progress: OnProgress) -> Path:
     entry = Entry.for_repo(source.repo)
     if path := entry.find(source.file, source.type):
         return path
-    from llamaloom.models import hub
-
     with entry.locked(source.repo, on_progress):
         # Whoever held the lock may have done the work.
         if path := entry.find(source.file, source.type):
             return path
-        names = hub.list_files(source.repo)
-        entry.update(
-            source=source.repo, gguf_files=[n for n in names if n.lower().endswith(".gguf")]
-        )
+        names = _list(entry, source.repo)
         if path := entry.find(source.file, source.type):
             return path
         file = source.file or choose_gguf(source.repo, names, source.type)
@@ -118,14 +161,17 @@ def _import_from_hub(
 
 def _from_folder(source: LocalSource, quantize: Quantize, on_progress: OnProgress) -> Path:
     folder = source.path.resolve()
-    files = [*folder.glob("*"), *folder.glob("*/*")]
-    names = [path.relative_to(folder).as_posix() for path in files if os.path.isfile(path)]
+    names = folder_names(folder)
     if file := choose_gguf(str(source.path), names, source.type):
         return source.path / file
     _require_safetensors(str(source.path), names, source.type)
     checkpoint = Checkpoint(str(folder), {name: folder / name for name in describing_files(names)})
     weights = {name: folder / name for name in checkpoint.weight_files(names)}
     stamps = {name: stamp(path) for name, path in {**checkpoint.files, **weights}.items()}
+    with checkpoint.reading("config.json"):
+        if checkpoint.json("config.json").get("is_causal") is False:
+            # The first release imported these as causal, and such a file must not be taken again.
+            stamps["is_causal"] = "false"
     version = hashlib.sha256(json.dumps(stamps, sort_keys=True).encode()).hexdigest()
     entry = Entry.for_folder(folder)
 

@@ -25,6 +25,11 @@ _TYPE = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q[0-9](?:_[A-Z0-9]{1,3})+|(?:BF|FP?)(?:16|32)|MXFP4)(?![A-Z0-9])"
 )
 _PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16", "F32")
+_BITS = re.compile(r"[0-9]+")
+# The bits of a weight, from the best trade of size for quality to the worst.
+_WIDTHS = (4, 5, 6, 8, 16, 32, 3, 2, 1)
+# A draft head's name, or its folder's, begins with its method.
+_DRAFT_HEAD = re.compile(r"(.*/)?(mtp|eagle3|dflash|dspark)[._/-]")
 
 
 @dataclass(frozen=True)
@@ -118,6 +123,22 @@ def gguf_models(names: Collection[str]) -> list[str]:
     return sorted(models)
 
 
+def gguf_projectors(names: Collection[str]) -> list[str]:
+    """The projectors among `names`."""
+    pattern = re.compile(r"(?!\._).*mmproj.*\.gguf", re.IGNORECASE)
+    return sorted(name for name in names if pattern.fullmatch(name.rpartition("/")[2]))
+
+
+def imported_projector(model: Path) -> Path:
+    """Where the projector of the import at `model` belongs."""
+    return model.with_name(f"mmproj-{model.name}")
+
+
+def without_type(name: str) -> str:
+    """What a GGUF's name says apart from its folder, type and shard, in upper case."""
+    return _TYPE.sub("", model_stem(name.rpartition("/")[2]).upper())
+
+
 def type_in_name(name: str) -> str | None:
     """The weight type that a GGUF's name states, such as `Q4_K_M`."""
     found = _TYPE.findall(model_stem(name).upper())
@@ -129,10 +150,10 @@ def choose_gguf(owner: str, names: Collection[str], kind: str | None) -> str | N
 
     With no `kind` it is the only model, or the one of the most preferred type.
     """
-    models = gguf_models(names)
+    models = whole_models(names)
     if kind is None:
-        types = {type_in_name(model) for model in models}
-        kind = next((each for each in _PREFERRED if each in types), None)
+        types = {found for model in models if (found := type_in_name(model))}
+        kind = min(types, key=_preference, default=None)
     if kind is not None:
         exact = [model for model in models if type_in_name(model) == kind]
         ending = re.compile(rf"(.*[./-])?{re.escape(kind)}", re.IGNORECASE)
@@ -146,9 +167,30 @@ def choose_gguf(owner: str, names: Collection[str], kind: str | None) -> str | N
     return min(models, key=len, default=None)
 
 
+def usual_gguf(names: Collection[str]) -> str | None:
+    """The best model among `names` whose type is one of the nine usual ones, if only one is."""
+    models = whole_models(names)
+    kind = next((each for each in _PREFERRED if each in map(type_in_name, models)), None)
+    fitting = [model for model in models if kind and type_in_name(model) == kind]
+    return min(fitting, key=len) if len(set(map(model_stem, fitting))) == 1 else None
+
+
+def whole_models(names: Collection[str]) -> list[str]:
+    """`gguf_models` without the draft heads, unless there is nothing else."""
+    models = gguf_models(names)
+    return [model for model in models if not _DRAFT_HEAD.match(model.lower())] or models
+
+
+def _preference(kind: str) -> tuple[int, int, bool, str]:
+    bits = int(_BITS.findall(kind)[0])
+    width = _WIDTHS.index(bits) if bits in _WIDTHS else len(_WIDTHS)
+    usual = _PREFERRED.index(kind) if kind in _PREFERRED else len(_PREFERRED)
+    return width, usual, "_K" not in kind, kind
+
+
 def no_model_error(owner: str, names: Collection[str], kind: str | None) -> ModelError:
     """The error for a repository or folder that has nothing of type `kind` to offer."""
-    choices = sorted({type_in_name(model) or model for model in gguf_models(names)})
+    choices = sorted({type_in_name(model) or model for model in whole_models(names)})
     if choices:
         return ModelError(f"{owner} has no {kind} model. It has {', '.join(choices)}.")
     if "adapter_config.json" in names:
@@ -156,5 +198,5 @@ def no_model_error(owner: str, names: Collection[str], kind: str | None) -> Mode
             f"{owner} is a PEFT adapter, not a model.", remedy="Convert it to a GGUF adapter."
         )
     return ModelError(
-        f"{owner} has neither GGUF files nor safetensors.", remedy="Use a GGUF of this model."
+        f"{owner} has neither GGUF files nor safetensors.", remedy="Use a copy in one of those."
     )

@@ -13,10 +13,13 @@ from typing import Any
 from llamaloom.errors import Error, ModelError
 from llamaloom.models.header import describe_foreign
 
+USE_A_GGUF = "Use a GGUF of this model."
+USE_ANOTHER = "Choose another model."
 _INDEX = "model.safetensors.index.json"
 _DESCRIBES = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template"
     r"|modules|sentence_bert_config|config_sentence_transformers|[0-9]+_Pooling/config"
+    r"|(pre)?processor_config|[0-9]+_LogitScore/config"
     r"|model\.safetensors\.index)\.json|(chat_template|additional_chat_templates/[^/]+)\.jinja"
 )
 
@@ -75,11 +78,9 @@ class Checkpoint:
             )
         return shards
 
-    def refusal(self, cause: str) -> ModelError:
+    def refusal(self, cause: str, remedy: str = "Repair it, or download it again.") -> ModelError:
         """The error for a model that the importer would have to guess about."""
-        return ModelError(
-            f"{self.name} cannot be imported: {cause}.", remedy="Use a GGUF of this model."
-        )
+        return ModelError(f"{self.name} cannot be imported: {cause}.", remedy=remedy)
 
     @contextmanager
     def reading(self, what: str) -> Iterator[None]:

@@ -3,27 +3,59 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
-from gguf import PoolingType
-
-from llamaloom.models.importer import bert, gpt2, llama
+from llamaloom.models.importer.architectures import (
+    bert,
+    gemma3,
+    gpt2,
+    llama,
+    mistral,
+    modernbert,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+    roberta,
+    smollm3,
+    smolvlm,
+)
 from llamaloom.models.importer.blueprint import Blueprint, Config
-from llamaloom.models.importer.checkpoint import Checkpoint
+from llamaloom.models.importer.checkpoint import USE_A_GGUF, Checkpoint
+from llamaloom.models.importer.elsewhere import remedy_for
 from llamaloom.models.importer.pooling import embedding_metadata, read_pooling
 from llamaloom.models.importer.vocabulary import vocabulary_metadata
+from llamaloom.models.recommendations import sampling_metadata
+
+_DECODER = "(Model|ForCausalLM)"
+_ENCODER = "(Model|ForMaskedLM|ForPreTraining|ForSequenceClassification)"
+_WITH_IMAGES = "ForConditionalGeneration"
+_OWN_CODE = {"AutoModel", "AutoModelForCausalLM"}
+_IF_PUBLISHED = (
+    "llama.cpp cannot run that code. Choose another model, unless its makers give a GGUF."
+)
 
 # Each model type's blueprint, and the classes whose heads that blueprint covers.
-_FAMILIES = {
-    "llama": (llama.blueprint, ("LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel")),
-    "qwen2": (llama.blueprint, ("Qwen2ForCausalLM", "Qwen2Model")),
-    "qwen3": (llama.blueprint, ("Qwen3ForCausalLM", "Qwen3Model")),
-    "gpt2": (gpt2.blueprint, ("GPT2LMHeadModel", "GPT2Model")),
-    "bert": (
-        bert.blueprint,
-        ("BertModel", "BertForMaskedLM", "BertForPreTraining", bert.CROSS_ENCODER),
-    ),
+_FAMILIES: dict[str, tuple[Callable[..., Blueprint], str]] = {
+    "llama": (llama.blueprint, f"(Llama|LLaMA){_DECODER}"),
+    "mistral": (mistral.blueprint, f"Mistral{_DECODER}"),
+    "smollm3": (smollm3.blueprint, f"SmolLM3{_DECODER}"),
+    "qwen2": (qwen2.blueprint, f"Qwen2{_DECODER}"),
+    "qwen3": (qwen3.blueprint, f"Qwen3({_DECODER}|ForSequenceClassification)"),
+    "qwen3_moe": (qwen3_moe.blueprint, f"Qwen3Moe{_DECODER}"),
+    "gemma3_text": (gemma3.blueprint, f"Gemma3(Text)?{_DECODER}"),
+    "gemma3": (gemma3.with_vision, f"Gemma3{_WITH_IMAGES}"),
+    "phi3": (phi3.blueprint, f"Phi3{_DECODER}"),
+    "gpt2": (gpt2.blueprint, "GPT2(LMHead)?Model"),
+    "idefics3": (smolvlm.blueprint, f"Idefics3{_WITH_IMAGES}"),
+    "smolvlm": (smolvlm.blueprint, f"SmolVLM{_WITH_IMAGES}"),
+    "bert": (bert.blueprint, f"Bert{_ENCODER}"),
+    "roberta": (roberta.blueprint, f"Roberta{_ENCODER}"),
+    "xlm-roberta": (roberta.blueprint, f"XLMRoberta{_ENCODER}"),
+    "camembert": (roberta.blueprint, f"Camembert{_ENCODER}"),
+    "modernbert": (modernbert.blueprint, f"ModernBert{_ENCODER}"),
 }
 
 
@@ -36,49 +68,66 @@ class Plan:
     metadata: dict[str, Any]
     default_type: str
 
+    @property
+    def projector(self) -> Plan | None:
+        """The plan of the second file, for a model that reads images."""
+        blueprint = self.blueprint.projector
+        if blueprint is None:
+            return None
+        return replace(self, blueprint=blueprint, metadata=_metadata(self.checkpoint, blueprint))
+
 
 def plan_import(checkpoint: Checkpoint) -> Plan:
     """Read the checkpoint's description, and refuse by name whatever is not recognised."""
     with checkpoint.reading("config.json"):
         config = Config(checkpoint, checkpoint.json("config.json", required=True))
-        family, classes = _recognise(config)
+        family = _recognise(config)
     with checkpoint.reading("its sentence-transformers configuration"):
-        pooling = read_pooling(checkpoint)
-    if family == "bert" and pooling is None:
-        pooling = PoolingType.RANK if bert.CROSS_ENCODER in classes else PoolingType.MEAN
+        pooling = read_pooling(checkpoint, family)
     with checkpoint.reading("config.json"):
-        blueprint = _FAMILIES[family][0](config, embeds=pooling not in (None, PoolingType.RANK))
+        blueprint = _FAMILIES[family][0](config, embeds=pooling is not None)
+    pooling = pooling or blueprint.pooling
 
-    metadata: dict[str, Any] = {_name_key(checkpoint.name): re.split(r"[/\\]", checkpoint.name)[-1]}
-    metadata |= {f"{family}.{key}": value for key, value in blueprint.settings.items()}
+    metadata = _metadata(checkpoint, blueprint)
     if pooling is not None:
-        metadata[f"{family}.pooling_type"] = int(pooling)
+        metadata[f"{blueprint.architecture}.pooling_type"] = int(pooling)
         with checkpoint.reading("its sentence-transformers configuration"):
             metadata |= embedding_metadata(checkpoint, blueprint.settings["context_length"])
-    if family == "bert":
-        metadata["tokenizer.ggml.token_type_count"] = config.count("type_vocab_size", 2)
     with checkpoint.reading("its tokenizer"):
-        metadata |= vocabulary_metadata(checkpoint, blueprint.vocab_size)
+        metadata = vocabulary_metadata(checkpoint, blueprint.vocab_size) | metadata
+    with checkpoint.reading("generation_config.json"):
+        metadata |= sampling_metadata(checkpoint.json("generation_config.json"))
     with checkpoint.reading("sentence_bert_config.json"):
         lowers = checkpoint.json("sentence_bert_config.json").get("do_lower_case")
     if lowers and not metadata.get("tokenizer.ggml.normalizer.lowercase"):
-        raise checkpoint.refusal("it sets do_lower_case, but its tokenizer keeps case")
+        raise config.unsupported("do_lower_case with a tokenizer that keeps case")
     return Plan(checkpoint, blueprint, metadata, "Q8_0" if pooling is None else "F16")
 
 
-def _recognise(config: Config) -> tuple[str, list[str]]:
+def _recognise(config: Config) -> str:
     family, classes = config.get("model_type"), config.get("architectures", [])
-    if family not in _FAMILIES or any(name not in _FAMILIES[family][1] for name in classes):
-        raise config.checkpoint.refusal(
+    refusal = config.checkpoint.refusal
+    if family not in _FAMILIES or not all(re.fullmatch(_FAMILIES[family][1], c) for c in classes):
+        raise refusal(
             f"its architecture {', '.join(classes) or family} (model_type {family!r}) is not "
-            "supported; Llama, Qwen2, Qwen3, GPT-2 and BERT are"
+            f"supported; the model types are {', '.join(_FAMILIES)}",
+            remedy_for(str(family), classes),
         )
-    if config.get("auto_map", {}).keys() & {"AutoModel", "AutoModelForCausalLM"}:
-        raise config.checkpoint.refusal("it brings its own model code (auto_map in config.json)")
+    # Phi-3's repositories still carry the code that has since become transformers' own.
+    if family != "phi3" and config.get("auto_map", {}).keys() & _OWN_CODE:
+        raise refusal("it brings its own model code (auto_map in config.json)", _IF_PUBLISHED)
     if config.get("quantization_config"):
         method = config.get("quantization_config").get("quant_method", "an unknown method")
-        raise config.checkpoint.refusal(f"its weights are already quantized with {method}")
-    return family, classes
+        raise refusal(f"its weights are already quantized with {method}", USE_A_GGUF)
+    return str(family)
+
+
+def _metadata(checkpoint: Checkpoint, blueprint: Blueprint) -> dict[str, Any]:
+    return {
+        _name_key(checkpoint.name): re.split(r"[/\\]", checkpoint.name)[-1],
+        **{f"{blueprint.architecture}.{key}": value for key, value in blueprint.settings.items()},
+        **blueprint.metadata,
+    }
 
 
 def _name_key(name: str) -> str:

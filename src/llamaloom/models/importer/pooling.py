@@ -6,7 +6,7 @@ from typing import Any
 
 from gguf import PoolingType
 
-from llamaloom.models.importer.checkpoint import Checkpoint
+from llamaloom.models.importer.checkpoint import USE_A_GGUF, USE_ANOTHER, Checkpoint
 
 _MODES = {
     "mean": PoolingType.MEAN,
@@ -17,7 +17,7 @@ _MODES = {
 }
 
 
-def read_pooling(checkpoint: Checkpoint) -> PoolingType | None:
+def read_pooling(checkpoint: Checkpoint, family: str) -> PoolingType | None:
     """The model's pooling, if it declares one."""
     pooling = None
     for module in checkpoint.json("modules.json"):
@@ -25,8 +25,11 @@ def read_pooling(checkpoint: Checkpoint) -> PoolingType | None:
         if kind == "Pooling":
             settings = checkpoint.json(f"{module['path']}/config.json", required=True)
             pooling = _pooling_type(checkpoint, settings)
-        elif kind not in ("Transformer", "Normalize"):
-            raise checkpoint.refusal(f"its sentence-transformers module {kind} is not supported")
+        elif kind not in ("Transformer", "Normalize", "LogitScore"):
+            raise checkpoint.refusal(
+                f"its sentence-transformers module {kind} is not supported",
+                USE_A_GGUF if (kind, family) == ("Dense", "gemma3_text") else USE_ANOTHER,
+            )
     return pooling
 
 
@@ -54,7 +57,9 @@ def _pooling_type(checkpoint: Checkpoint, settings: dict[str, Any]) -> PoolingTy
     named = settings.get("pooling_mode") or flagged
     modes = [named] if isinstance(named, str) else named
     if len(modes) != 1 or modes[0] not in _MODES:
-        raise checkpoint.refusal(f"its pooling, {' + '.join(modes) or 'none'}, is not supported")
+        raise checkpoint.refusal(
+            f"its pooling, {' + '.join(modes) or 'none'}, is not supported", USE_ANOTHER
+        )
     if settings.get("include_prompt") is False and _MODES[modes[0]] == PoolingType.MEAN:
-        raise checkpoint.refusal("pooling with include_prompt=false is not supported")
+        raise checkpoint.refusal("pooling with include_prompt=false is not supported", USE_ANOTHER)
     return _MODES[modes[0]]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from llamaloom.models.importer.checkpoint import Checkpoint
+from llamaloom.models.importer.checkpoint import USE_A_GGUF, Checkpoint
 
 Steps = tuple[str, ...]
 
@@ -68,7 +68,9 @@ def bert_normalization(checkpoint: Checkpoint, tokenizer: dict[str, Any]) -> tup
 
 
 def _unknown(checkpoint: Checkpoint, steps: Steps) -> Exception:
-    return checkpoint.refusal(f"its pre-tokenizer [{'; '.join(steps)}] is not recognised")
+    return checkpoint.refusal(
+        f"its pre-tokenizer [{'; '.join(steps)}] is not recognised", USE_A_GGUF
+    )
 
 
 def _steps(tokenizer: dict[str, Any]) -> Steps:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,10 +17,12 @@ from numpy.typing import NDArray
 from llamaloom.errors import ModelError
 from llamaloom.host.files import require_space, written_atomically
 from llamaloom.models.importer.blueprint import Slot
+from llamaloom.models.importer.checkpoint import USE_A_GGUF, USE_ANOTHER
 from llamaloom.models.importer.plan import Plan
 from llamaloom.models.importer.types import ENGINE_TYPES, Quantize
 from llamaloom.models.importer.weights import STORAGE, Weight, list_weights, widen
 from llamaloom.models.progress import OnProgress, Progress
+from llamaloom.models.sources import imported_projector
 from llamaloom.models.tensor_types import BY_NAME
 
 _NUMBERS_AT_ONCE = 1 << 19
@@ -31,7 +33,7 @@ class _Tensor:
     name: str
     shape: tuple[int, ...]
     type: str
-    read: Callable[[], NDArray[Any]]
+    parts: Sequence[Callable[[], NDArray[Any]]]
 
     @property
     def bytes(self) -> int:
@@ -47,75 +49,91 @@ def write_model(
     quantize: Quantize,
     on_progress: OnProgress,
 ) -> None:
-    """Make `target` the model in type `kind`, or leave it as it was."""
-    name = plan.checkpoint.name
+    """Make `target` the model in type `kind`, and its projector, or leave it as it was."""
+    name, projector = plan.checkpoint.name, plan.projector
     weights = list_weights((f"{file} of {name}", path) for file, path in weight_files.items())
-    filled = _fill_slots(plan, weights)
-    written = kind
+    written = projector_type = kind
     if kind in ENGINE_TYPES:
-        written = "BF16" if any(weight.dtype == "BF16" for _, weight in filled) else "F16"
-    tensors = [_tensor(slot, weight, written) for slot, weight in filled]
-    tensors += [_Tensor(k, v.shape, "F32", v.copy) for k, v in plan.blueprint.constants.items()]
-    size = sum(tensor.bytes for tensor in tensors)
+        written = "BF16" if any(weight.dtype == "BF16" for weight in weights.values()) else "F16"
+        projector_type = "Q8_0"
+    tensors = _tensors(plan, weights, written)
+    seeing = _tensors(projector, weights, projector_type) if projector else []
+    size, extra = (sum(tensor.bytes for tensor in each) for each in (tensors, seeing))
     # llama.cpp's pass counts as reading everything once more, and adds a smaller file.
-    total, room = (size, size) if written == kind else (2 * size, size * 3 // 2)
+    work, room = (size, size) if written == kind else (2 * size, size * 3 // 2)
 
     def report(done: int) -> None:
-        on_progress(Progress("import", name, done, total))
+        on_progress(Progress("import", name, done, work + extra))
 
     with written_atomically(target) as output:
-        require_space(output.parent, room, f"Importing {name}")
+        require_space(output.parent, room + extra, f"Importing {name}")
         report(0)
         if written == kind:
             _write(plan, tensors, kind, output, report)
-            return
-        wide = output.with_suffix(".wide.tmp")
-        try:
-            _write(plan, tensors, written, wide, report)
-            quantize(wide, output, kind)
-        finally:
-            wide.unlink(missing_ok=True)
-        report(total)
+        else:
+            wide = output.with_suffix(".wide.tmp")
+            try:
+                _write(plan, tensors, written, wide, report)
+                quantize(wide, output, kind)
+            finally:
+                wide.unlink(missing_ok=True)
+            report(work)
+        if projector:
+            with written_atomically(imported_projector(target)) as second:
+                _write(projector, seeing, projector_type, second, lambda done: report(work + done))
 
 
-def _fill_slots(plan: Plan, weights: Mapping[str, Weight]) -> list[tuple[Slot, Weight]]:
+def _tensors(plan: Plan, weights: Mapping[str, Weight], kind: str) -> list[_Tensor]:
     blueprint, refusal = plan.blueprint, plan.checkpoint.refusal
-    left = {_plain_name(name, blueprint.prefix): weight for name, weight in weights.items()}
-    filled = []
+    found = {_plain_name(name, blueprint.prefix): weight for name, weight in weights.items()}
+    tensors, used = [], set()
     for slot in blueprint.slots:
-        weight = left.pop(slot.source, None)
-        if weight is None:
-            raise refusal(f"it lacks the tensor {slot.source}")
-        if weight.shape != slot.shape:
-            raise refusal(f"{slot.source} is {weight.shape}, but config.json implies {slot.shape}")
-        if weight.dtype not in STORAGE:
-            raise refusal(f"{slot.source} is stored as {weight.dtype}, which is not supported")
-        filled.append((slot, weight))
-    for name in left:
-        if not re.fullmatch(blueprint.unused, name):
-            raise refusal(f"{blueprint.architecture} has no place for its tensor {name}")
-    return filled
+        sources = [slot.source.format(number) for number in range(slot.stacked or 1)]
+        for source in sources:
+            weight = found.get(source)
+            if weight is None:
+                raise refusal(f"it lacks the tensor {source}")
+            if weight.shape != slot.shape:
+                raise refusal(f"{source} is {weight.shape}, but config.json implies {slot.shape}")
+            if weight.dtype not in STORAGE:
+                raise refusal(
+                    f"{source} is stored as {weight.dtype}, which is not supported", USE_A_GGUF
+                )
+        used.update(sources)
+        tensors.append(_tensor(slot, [found[source] for source in sources], kind))
+    for name in found:
+        if name not in used and not re.fullmatch(blueprint.unused, name):
+            raise refusal(
+                f"{blueprint.architecture} has no place for its tensor {name}", USE_ANOTHER
+            )
+    return tensors + [_Tensor(k, v.shape, "F32", [v.copy]) for k, v in blueprint.constants.items()]
 
 
 def _plain_name(name: str, prefix: str) -> str:
     # Checkpoints that came from TensorFlow name a norm's weight and bias in Greek.
     name = name.replace("LayerNorm.gamma", "LayerNorm.weight")
-    return name.replace("LayerNorm.beta", "LayerNorm.bias").removeprefix(prefix)
+    return re.sub(f"^(?:{prefix})", "", name.replace("LayerNorm.beta", "LayerNorm.bias"))
 
 
-def _tensor(slot: Slot, weight: Weight, kind: str) -> _Tensor:
-    shape = slot.shape[::-1] if slot.transposed else slot.shape
+def _tensor(slot: Slot, weights: list[Weight], kind: str) -> _Tensor:
+    shape = slot.shape if slot.rows is None else (len(slot.rows), *slot.shape[1:])
+    shape = shape[::-1] if slot.transposed else shape
     if slot.exact or len(shape) == 1:
         kind = "F32"
     elif shape[-1] % BY_NAME[kind.lower()].block:
         kind = "F16"
-    return _Tensor(slot.name, shape, kind, partial(_read, slot, weight))
+    shape = (slot.stacked, *shape) if slot.stacked else shape
+    return _Tensor(slot.name, shape, kind, [partial(_read, slot, weight) for weight in weights])
 
 
 def _read(slot: Slot, weight: Weight) -> NDArray[Any]:
     stored = weight.read()
     if slot.rearrange:
         stored = slot.rearrange(stored).reshape(slot.shape)
+    if slot.rows is not None:
+        stored = stored[list(slot.rows)]
+    if slot.adjust:
+        stored = slot.adjust(widen(stored))
     return stored.T if slot.transposed else stored
 
 
@@ -127,14 +145,15 @@ def _write(
     with path.open("ab") as file:
         for tensor in tensors:
             file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-            for block in _encoded(plan, tensor):
-                done += file.write(block)
-                report(done)
+            for read in tensor.parts:
+                for block in _encoded(plan, tensor, read()):
+                    done += file.write(block)
+                    report(done)
         file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
 
 
-def _encoded(plan: Plan, tensor: _Tensor) -> Iterator[bytes]:
-    rows = tensor.read().reshape(-1, tensor.shape[-1])
+def _encoded(plan: Plan, tensor: _Tensor, part: NDArray[Any]) -> Iterator[bytes]:
+    rows = part.reshape(-1, tensor.shape[-1])
     step = max(_NUMBERS_AT_ONCE // tensor.shape[-1], 1)
     for start in range(0, len(rows), step):
         values = widen(rows[start : start + step])
@@ -162,6 +181,8 @@ def _write_header(plan: Plan, tensors: list[_Tensor], kind: str, path: Path) -> 
             for key, value in plan.metadata.items():
                 if type(value) is int:
                     writer.add_uint32(key, value)
+                elif type(value) is bytes:
+                    writer.add_array(key, value)
                 elif value != []:
                     writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
             writer.write_header_to_file()

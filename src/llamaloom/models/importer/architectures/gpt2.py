@@ -9,6 +9,7 @@ def blueprint(config: Config, *, embeds: bool) -> Blueprint:
     """The blueprint of a GPT-2. One that `embeds` needs no output matrix."""
     config.require("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu")
     config.require("scale_attn_weights", True)
+    config.require("is_causal", True)
     config.require("scale_attn_by_inverse_layer_idx", False)
     width, layers = config.count("n_embd"), config.layers("n_layer")
     hidden, positions = config.count("n_inner", 4 * width), config.count("n_positions")
@@ -41,7 +42,7 @@ def blueprint(config: Config, *, embeds: bool) -> Blueprint:
         "attention.layer_norm_epsilon": config.real("layer_norm_epsilon", 1e-5),
     }
     unused = r"lm_head\.weight|h\.\d+\.attn\.(masked_)?bias"
-    return Blueprint("gpt2", vocab_size, settings, slots, "transformer.", unused)
+    return Blueprint("gpt2", vocab_size, settings, slots, r"transformer\.", unused)
 
 
 def _conv1d(name: str, source: str, inputs: int, outputs: int) -> list[Slot]:
