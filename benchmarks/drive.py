@@ -10,9 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count, pairwise
 from queue import Empty, SimpleQueue
+from random import Random
 from statistics import fmean, median
 
-from benchmarks import grading
+from benchmarks import grading, pictures
 from benchmarks.contestants.base import Contestant, Messages, Reply
 from benchmarks.jobs import ChatJob, EmbedJob, Job, LatencyJob, ScoreJob
 
@@ -39,6 +40,9 @@ def warm_up(contestant: Contestant, job: Job) -> None:
         contestant.chat(_WARM_UP, 4, None)
         if isinstance(job, ChatJob) and job.schema is not None:
             contestant.chat(_WARM_UP, 8, {"type": "boolean"})
+        if isinstance(job, ChatJob) and not isinstance(job.conversations[0][0], str):
+            content = [pictures.part(pictures.picture(Random(0), (256, 48)))]
+            contestant.chat([{"role": "user", "content": content}], 1, None)
 
 
 def drive(contestant: Contestant, job: Job) -> Outcome:

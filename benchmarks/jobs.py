@@ -7,20 +7,22 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
+from benchmarks import pictures
 from benchmarks.texts import edits, prose, quiz, records
 
 GENERATOR = "HuggingFaceTB/SmolLM2-360M-Instruct"
+VIEWER = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChatJob:
-    """Conversations, each given as its user's turns.
+    """Conversations, each given as its user's turns, which are text or lists of parts.
 
     Sampling is greedy. Without a schema, end tokens are banned and every reply has `max_tokens`.
     """
 
-    conversations: list[list[str]]
+    conversations: list[list[Any]]
     max_tokens: int
     in_flight: int = 1
     system: str | None = None
@@ -110,6 +112,13 @@ def _conversations(random: Random) -> Job:
     )
 
 
+def _images(random: Random) -> Job:
+    shown = [pictures.part(pictures.picture(random)) for _ in range(4)]
+    asked = [{"type": "text", "text": question} for question in pictures.QUESTIONS]
+    conversations = [[[picture, question]] for picture in shown for question in asked]
+    return ChatJob(conversations=conversations, max_tokens=24, in_flight=8)
+
+
 def _score(random: Random) -> Job:
     preamble = prose.house_rules(random, 300)
     questions = quiz.quiz(random, 20)
@@ -175,6 +184,9 @@ JOBS = {
     "edit": Entry(_edit, "tokens", (_SERVER, _DEFAULTS)),
     "long": Entry(_long, "tokens", (_SERVER,)),
     "conversations": Entry(_conversations, "tokens", (_SERVER,)),
+    "images": Entry(
+        _images, "tokens", (_SERVER,), others=("llamaloom-stock", _HTTP, _DEFAULTS), model=VIEWER
+    ),
     "score": Entry(_score, "questions", ("Llama",), others=()),
     "embed": Entry(
         _embed,

@@ -46,6 +46,7 @@ class Generator(Contestant):
             "decode_seconds": stats.decode_seconds,
             "drafted": stats.drafts.proposed,
             "accepted": stats.drafts.accepted,
+            **({"encoded_images": stats.encoded_images} if stats.encoded_images else {}),
         }
 
     def close(self) -> None:

@@ -24,6 +24,7 @@ import numpy as np
 from benchmarks.build import llama_server
 from benchmarks.contestants.base import Contestant, Messages, Reply, Setup
 from benchmarks.flags import SERVER_FLAGS
+from llamaloom.models.projectors import find_projector
 
 HOST = "127.0.0.1"
 START_SECONDS = 120
@@ -41,6 +42,8 @@ def start(setup: Setup) -> Server:
         return OwnServer([sys.executable, "-m", "llamaloom", "serve", *model, *extra])
     flags = SERVER_FLAGS[setup.job] if setup.flags is None else setup.flags
     tuned = shlex.split(flags) if setup.contestant == "llama-server" else []
+    if setup.job == "images":
+        common += ["--mmproj", str(find_projector(setup.model))]
     return Server([str(llama_server()), *common, *tuned, *["--embeddings"] * embedding])
 
 

@@ -38,6 +38,7 @@ class Stats:
     `steps` counts native batches, `computed_tokens` their rows, and `decode_seconds` the time
     inside them. `busy_seconds` adds the engine's own work. `pauses` counts requests that were
     put aside for lack of cells or sequences. `cache_bytes` is the host tier of the prefix cache.
+    `encoded_images` counts the images that went through the projector.
     """
 
     steps: int = 0
@@ -58,6 +59,7 @@ class Stats:
     used_cells: int = 0
     allocated_cells: int = 0
     cache_bytes: int = 0
+    encoded_images: int = 0
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,12 @@ def test_chat_jobs_have_their_shape_and_no_request_twice(name, conversations, tu
     assert job.in_flight == in_flight
 
 
+def test_the_image_job_asks_eight_questions_about_each_of_four_pictures():
+    job = make_job("images", 0)
+    asked = {(turn[0]["image_url"]["url"], turn[1]["text"]) for (turn,) in job.conversations}
+    assert (len(asked), len(dict(asked)), job.in_flight) == (32, 4, 8)
+
+
 def test_bulk_jobs_have_their_shape_and_no_item_twice():
     assert len(set(make_job("embed", 0).texts)) == 512
     items = dict(make_job("score", 0).items)

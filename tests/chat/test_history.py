@@ -78,7 +78,7 @@ def test_reasoning_is_found_under_each_usual_key(key):
         (["Hi"], r"messages\[0\] must be a dict"),
         ([USER, {"role": "robot", "content": ""}], r"messages\[1\] has the role 'robot'"),
         ([{"role": "user", "content": 3}], r"messages\[0\].content must be text"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "only text is supported"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "holds no image"),
         ([asking(call("city=Oslo"))], r"messages\[0\].tool_calls\[0\] are not valid JSON"),
         ([asking(call("[1]"))], "must be a JSON object"),
         ([asking(call({"x": object()}))], "cannot be written as JSON"),

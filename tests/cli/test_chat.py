@@ -14,6 +14,7 @@ import llamaloom as ll
 from llamaloom.cli.chat import command
 from llamaloom.cli.chat_display import Display
 from tests.support.tiny_models import write_model
+from tests.support.tiny_vision import file_of, picture, write_pair
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +37,18 @@ def saved(name):
     with open(name, "rb") as file:
         messages = json.loads(file.read().partition(b"\0")[0])["messages"]
     return [(message["role"], message["content"]) for message in messages]
+
+
+def test_an_image_goes_with_the_next_message_only(chat, tmp_path):
+    (tmp_path / "my cat.png").write_bytes(file_of(picture()))
+    assert "reads only text" in str(chat("/image my cat.png").exception)
+    arguments = ["-m", str(write_pair(tmp_path / "m", "non-causal")), "--max-tokens", "2"]
+    lines = ["/image my cat.png", "/image 'my cat.png'", "What?", "Why?", "/save a"]
+    result = CliRunner().invoke(command, [*arguments, "--threads", "1"], input="\n".join(lines))
+    assert "my cat.png (18 tokens) goes with your next message" in result.output
+    (_, first), _, second, _ = saved("a")
+    assert [part["type"] for part in first] == ["image_url", "image_url", "text"]
+    assert second == ("user", "Why?")
 
 
 def test_commands_change_the_conversation(chat):

@@ -140,7 +140,7 @@ def test_parse_gives_a_pydantic_model(scripted, messages):
     ("fields", "named"),
     [
         ({"messages": [{"role": "king", "content": ""}]}, "messages[0]"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "only text"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "the image itself"),
         ({"messages": [{"role": "user", "content": [{"type": "tool_result"}]}]}, "content[0]"),
         ({"messages": [{"role": "user", "content": "a" * CONTEXT}]}, "prompt is too long"),
         ({"messages": HELLO * 2049}, "the limit is 2,048"),

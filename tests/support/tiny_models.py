@@ -147,8 +147,8 @@ def _add_attention(
         weights.ones(f"blk.{layer}.attn_k_norm", WIDTH // _HEADS)
 
 
-def _add_feed_forward(weights: _Weights, layer: int) -> None:
-    weights.ones(f"blk.{layer}.ffn_norm")
+def _add_feed_forward(weights: _Weights, layer: int, norm: str = "ffn_norm") -> None:
+    weights.ones(f"blk.{layer}.{norm}")
     weights.matrix(f"blk.{layer}.ffn_gate", _HIDDEN, WIDTH)
     weights.matrix(f"blk.{layer}.ffn_up", _HIDDEN, WIDTH)
     weights.matrix(f"blk.{layer}.ffn_down", WIDTH, _HIDDEN)
@@ -216,11 +216,48 @@ def _add_lfm2(writer: gguf.GGUFWriter, weights: _Weights) -> None:
         _add_feed_forward(weights, layer)
 
 
+def _add_qwen2vl(writer: gguf.GGUFWriter, weights: _Weights) -> None:
+    writer.add_rope_dimension_sections([4, 6, 6, 0])
+    _add_llama(writer, weights)
+
+
+def _add_qwen35(writer: gguf.GGUFWriter, weights: _Weights) -> None:
+    state, kernel = WIDTH // _HEADS, 4
+    _add_shape(writer)
+    writer.add_rope_dimension_sections([6, 5, 5, 0])
+    writer.add_ssm_conv_kernel(kernel)
+    writer.add_ssm_inner_size(WIDTH)
+    writer.add_ssm_state_size(state)
+    writer.add_ssm_time_step_rank(_HEADS)
+    writer.add_ssm_group_count(_HEADS)
+    writer.add_full_attention_interval(2)
+    for part, rows in {"attn_qkv": 3 * WIDTH, "attn_gate": WIDTH, "ssm_out": WIDTH}.items():
+        weights.matrix(f"blk.0.{part}", rows, WIDTH)
+    for part in ("alpha", "beta"):
+        weights.matrix(f"blk.0.ssm_{part}", _HEADS, WIDTH)
+    weights.matrix("blk.0.ssm_conv1d", 3 * WIDTH, kernel)
+    weights.add("blk.0.ssm_dt.bias", np.zeros(_HEADS))
+    weights.add("blk.0.ssm_a", np.full(_HEADS, -0.02))
+    weights.ones("blk.0.ssm_norm", state)
+    # The queries come with a gate of their own size.
+    for part, rows in {"q": 2 * WIDTH, "k": WIDTH, "v": WIDTH}.items():
+        weights.matrix(f"blk.1.attn_{part}", rows, WIDTH)
+    weights.matrix("blk.1.attn_output", WIDTH, WIDTH, gain=12)
+    for part in ("q", "k"):
+        weights.ones(f"blk.1.attn_{part}_norm", state)
+    for layer in range(LAYERS):
+        weights.ones(f"blk.{layer}.attn_norm")
+        _add_feed_forward(weights, layer, norm="post_attention_norm")
+
+
 _ARCHITECTURES: dict[str, tuple[str, Callable[[gguf.GGUFWriter, _Weights], None]]] = {
     "attention": ("llama", _add_llama),
     "window": ("gemma3", _add_gemma3),
     "recurrent": ("mamba", _add_mamba),
     "hybrid": ("lfm2", _add_lfm2),
+    # These two have M-RoPE, for images.
+    "qwen2vl": ("qwen2vl", _add_qwen2vl),
+    "qwen35": ("qwen35", _add_qwen35),
 }
 
 

@@ -15,7 +15,7 @@ from llamaloom.chat.parser import ReplyParser
 from llamaloom.engine.jobs.completion import WINDOW, Completion
 from llamaloom.engine.jobs.job import overflow_error
 from llamaloom.engine.sampling.constraint import Constraint
-from llamaloom.errors import InputError, ModelError
+from llamaloom.errors import ContextOverflowError, InputError, ModelError
 from llamaloom.events import Event, TextEvent, TokenLogprob
 from llamaloom.grammar.partial import partial_value
 from llamaloom.grammar.request import schema_of
@@ -62,7 +62,7 @@ class Requests:
             messages, answer=config.grammar, salt=config.job.key.salt, **vars(config.chat)
         )
         generation = replace(config.generation, special=chat.special, preamble=chat.preamble)
-        config = replace(config, generation=generation)
+        config = replace(config, generation=generation, job=replace(config.job, chunks=chat.chunks))
         return self._prepared(chat.tokens, config, chat.constraint, chat.parser)
 
     def chat_tokens(self, messages: Any, config: RequestConfig) -> list[int]:
@@ -152,8 +152,15 @@ class Requests:
     ) -> PreparedRequest:
         if not tokens:
             raise InputError("The prompt is empty.", remedy="Give at least one token.")
-        if config.job.overflow is None and len(tokens) >= self.runtime.context_size:
-            raise overflow_error(len(tokens), self.runtime.context_size, generating=True)
+        size = self.runtime.context_size
+        if config.job.overflow is None and len(tokens) >= size:
+            raise overflow_error(len(tokens), size, generating=True)
+        # A shift drops a chunk whole or not at all, and keeps at least a token on either side.
+        if (chunk := max((c.shape.size for c in config.job.chunks.values()), default=0)) > size - 2:
+            raise ContextOverflowError(
+                f"An image takes {chunk:,} tokens in one piece, but the context holds {size:,}.",
+                remedy="Raise context_size, or scale the image down.",
+            )
         ask = None if constraint is None else lambda: constraint
         generation = replace(config.generation, constraint=ask)
         return PreparedRequest(tokens, replace(config, generation=generation), parser)

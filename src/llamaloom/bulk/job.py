@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from llamaloom.bulk.images import image_part
 from llamaloom.bulk.layout import Answers
 from llamaloom.bulk.rows import Row
 from llamaloom.bulk.template import Template
@@ -40,13 +41,20 @@ class Task:
     choices: Sequence[str] | None = None
     regex: str | None = None
     raw: bool = False
+    # The columns that hold images, and the folder that their paths start from.
+    images: Sequence[str] = ()
+    folder: str = ""
     seed: int = 0
     sampling: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """The columns that the prompt names."""
-        return tuple(dict.fromkeys(Template.parse(self.prompt).columns))
+        """The columns that the prompt names, and those of the images."""
+        return tuple(dict.fromkeys([*self._template.columns, *self.images]))
+
+    @property
+    def _template(self) -> Template:
+        return Template.parse(self.prompt, may_be_fixed=bool(self.images))
 
     @property
     def constraint(self) -> dict[str, Any]:
@@ -70,6 +78,7 @@ class Task:
             "schema": self.schema,
             "raw": self.raw,
             "seed": self.seed,
+            **({"images": list(self.images)} if self.images else {}),
             **self.constraint,
             **self.sampling,
         }
@@ -78,6 +87,8 @@ class Task:
         """Raise whatever would fail every row, such as a schema that cannot be enforced."""
         for _ in self.answer(llm, ()):
             pass
+        if self.images:
+            llm._requests.runtime.vision.require()
         if not self.raw:
             try:
                 llm.chat("?", system=self.system, max_tokens=0)
@@ -88,19 +99,21 @@ class Task:
         """One record for each row, in order. Rows are read only a bounded way ahead."""
         from llamaloom.api.llm.mapping import Request
 
-        template = Template.parse(self.prompt)
+        template = self._template
         waiting: deque[tuple[Row, InputError | None]] = deque()
 
         def requests() -> Iterator[Any]:
             for row in rows:
                 try:
-                    prompt = template.render(row)
+                    text = template.render(row)
+                    shown = [image_part(row, column, self.folder) for column in self.images]
                 except InputError as error:
                     # `map` refuses this item, which keeps the row's place and the read-ahead bound.
                     waiting.append((row, error))
                     yield None
                 else:
                     waiting.append((row, None))
+                    prompt = [*shown, text] if shown else text
                     yield Request(prompt, seed=row_seed(self.seed, row.index))
 
         keywords = self.constraint

@@ -20,7 +20,7 @@ class Template:
     columns: tuple[str, ...]
 
     @classmethod
-    def parse(cls, text: str) -> Template:
+    def parse(cls, text: str, *, may_be_fixed: bool = False) -> Template:
         """Read `text`, in which `{{...}}` stands for literal braces."""
         literals, columns = [""], []
         doubled: list[bool] = []
@@ -37,7 +37,7 @@ class Template:
             elif part[0] == "}" and (not doubled or doubled.pop()):
                 position += text.startswith("}", position)
             literals[-1] += "{" if part[0] == "{{" else part[0]
-        if not columns:
+        if not columns and not may_be_fixed:
             raise InputError(
                 "The prompt names no column, so every row would get the same answer. "
                 "Put one in single braces, as in 'Summarise: {text}'."

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from llamaloom.chat import rewrites, tool_schemas
 from llamaloom.chat.families import FAMILIES, GENERIC, ID, Family
 from llamaloom.chat.history import Message
+from llamaloom.chat.images import PLACEHOLDER
 from llamaloom.chat.parser import ReplyParser
 from llamaloom.chat.prompt import PromptTokenizer
 from llamaloom.chat.reasoning import HARMONY, STYLES, ReasoningStyle
@@ -107,6 +109,16 @@ class Dialect:
         return roles
 
     @cached_property
+    def _image_mark(self) -> str:
+        """What the template writes for an image part, if it takes parts."""
+        before, after = ({"type": "text", "text": text} for text in ("sampleA", "sampleB"))
+        marks = []
+        for parts in ([before, after], [before, {"type": "image"}, after]):
+            text = self._try([{"role": "user", "content": parts}], None, set())
+            marks += re.findall("sampleA(.*)sampleB", text, re.DOTALL)
+        return marks[1] if len(marks) == 2 and not marks[0] else ""
+
+    @cached_property
     def _shows_definitions(self) -> bool:
         """Whether what a tool's parameters refer to reaches the prompt."""
         schema = {"properties": {"key": {"$ref": "#/$defs/a"}}, "$defs": {"a": _SAMPLE_SCHEMA}}
@@ -163,16 +175,31 @@ class Dialect:
             messages = rewrites.fold_system(messages, keep_first=True)
         failures = []
         for shown, definitions, variables in self._forms(messages, tools, options):
+            render = partial(
+                self.template.render,
+                tools=definitions or self._no_tools,
+                add_generation_prompt=add_generation_prompt,
+                options=variables,
+            )
             try:
-                return self.template.render(
-                    rewrites.content_as_parts(shown, self._wants_parts),
-                    tools=definitions or self._no_tools,
-                    add_generation_prompt=add_generation_prompt,
-                    options=variables,
-                )
+                return self._with_images(shown, render)
             except InputError as error:
                 failures.append(error)
         raise failures[0]
+
+    def _with_images(self, messages: list[Message], render: Callable[[Any], str]) -> str:
+        """A template may lay a message out differently if it has an image, so it is shown one.
+
+        Its own mark for the image then goes, because the projector gives the model's.
+        """
+        count = sum(len(PLACEHOLDER.findall(m["content"])) for m in messages if m["role"] == "user")
+        messages = rewrites.content_as_parts(messages, self._wants_parts)
+        if count and self._image_mark:
+            marked = re.compile(f"{re.escape(self._image_mark)}(?={PLACEHOLDER.pattern})")
+            text, found = marked.subn("", render(rewrites.images_as_parts(messages)))
+            if found == count:
+                return text
+        return render(messages)
 
     def _forms(
         self,

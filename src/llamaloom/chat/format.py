@@ -5,26 +5,46 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from llamaloom.chat import rewrites
 from llamaloom.chat.constraint import may_start_with_newline, reply_constraint
 from llamaloom.chat.dialect import Dialect, uses_tools
 from llamaloom.chat.families import GENERIC
 from llamaloom.chat.history import Message, normalize, normalize_message
+from llamaloom.chat.images import Album
 from llamaloom.chat.parser import PreambleReader, ReplyParser
 from llamaloom.chat.pieces import Pieces
 from llamaloom.chat.reasoning import ReasoningStyle
 from llamaloom.chat.reply import Choice, ReplyShape, Start
 from llamaloom.chat.template import CHATML
 from llamaloom.chat.tools import Tool, ToolLike, as_tools
+from llamaloom.engine.jobs.images import Chunk
 from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.errors import InputError
 from llamaloom.grammar import Grammar
 from llamaloom.grammar.request import schema_of
+from llamaloom.host.images import ImageFile
 from llamaloom.vocabulary import Vocabulary
 
 _CUT = "TheReplyGoesOnFromHere"
+
+
+class ImageTokens(NamedTuple):
+    """An image's part of a prompt, and the chunks among those tokens, by their first id."""
+
+    tokens: list[int]
+    chunks: dict[int, Chunk]
+
+
+class Sight(Protocol):
+    """A model's way of reading images."""
+
+    def available(self) -> bool:
+        """Whether it reads any."""
+
+    def tokens(self, image: ImageFile, salt: str) -> ImageTokens:
+        """The image's part of a prompt that has that cache salt."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +57,7 @@ class PreparedChat:
     """Whether the parser must be given the text of control tokens."""
     parser: ReplyParser
     preamble: PreambleReader
+    chunks: dict[int, Chunk]
 
 
 class ChatFormat:
@@ -47,8 +68,14 @@ class ChatFormat:
     """
 
     def __init__(
-        self, vocabulary: Vocabulary, template: str | None, *, tool_template: str | None = None
+        self,
+        vocabulary: Vocabulary,
+        template: str | None,
+        *,
+        tool_template: str | None = None,
+        sight: Sight | None = None,
     ) -> None:
+        self._sight = sight
         self._vocabulary = vocabulary
         self._template = template or CHATML
         self._tool_template = tool_template
@@ -76,8 +103,13 @@ class ChatFormat:
         salt: str = "",
     ) -> list[int]:
         """The tokens that `prepare` would give, for a caller that needs no reply."""
-        history = _history(messages, system, answer, show_schema)
-        return self._prompt(history, as_tools(tools), template_options, continue_final, salt)[2]
+        history, images = self._history(messages, system, answer, show_schema, salt)
+        offered = as_tools(tools)
+        return self._prompt(history, images, offered, template_options, continue_final, salt)[2]
+
+    def chunks(self, messages: Sequence[Mapping[str, Any]], salt: str) -> dict[int, Chunk]:
+        """The chunks that `prepare` would give."""
+        return _chunks(self._history(messages, None, None, False, salt)[1])
 
     def render(
         self,
@@ -87,7 +119,8 @@ class ChatFormat:
         continue_final: bool = False,
     ) -> str:
         """The prompt as text, in which a marker that a message holds looks like the template's."""
-        return self._prompt(normalize(messages, None), {}, template_options, continue_final)[3]
+        history, images = self._history(messages, None, None, False, "")
+        return self._prompt(history, images, {}, template_options, continue_final)[3]
 
     def prepare(
         self,
@@ -113,9 +146,9 @@ class ChatFormat:
             )
         offered = as_tools(tools)
         choice, named = _choose(tool_choice, offered)
-        history = _history(messages, system, answer, show_schema)
+        history, images = self._history(messages, system, answer, show_schema, salt)
         dialect, start, tokens, _ = self._prompt(
-            history, offered, template_options, continue_final, salt
+            history, images, offered, template_options, continue_final, salt
         )
         state = None if answer is None else answer.start(self._vocabulary)
         reasons = dialect.style is not None and start in ("open", "reasoning")
@@ -137,7 +170,8 @@ class ChatFormat:
         )
         special = bool(self._pieces.controls_in("\0".join(shape.markers)))
         constraint = reply_constraint(shape, state, reasoning_budget, self._pieces, special=special)
-        return PreparedChat(tokens, constraint, special, ReplyParser(shape), PreambleReader(shape))
+        parser, preamble = ReplyParser(shape), PreambleReader(shape)
+        return PreparedChat(tokens, constraint, special, parser, preamble, _chunks(images))
 
     def continued(self, begun: Mapping[str, Any], reply: Message) -> Message:
         """The whole of a message that `reply` went on with, under `continue_final`."""
@@ -150,9 +184,20 @@ class ChatFormat:
             message[key] = message.get(key, "") + reply[key]
         return message
 
+    def _history(
+        self, messages: Any, system: str | None, answer: Grammar | None, shown: bool, salt: str
+    ) -> tuple[list[Message], dict[str, ImageTokens]]:
+        """The normalised messages, and the image for each placeholder in them."""
+        sight = self._sight
+        album = Album(sight.available if sight else lambda: False)
+        history, schema = normalize(messages, system, album.add), schema_of(answer)
+        images = {word: sight.tokens(image, salt) for word, image in album.images.items() if sight}
+        return rewrites.with_schema(history, schema) if schema and shown else history, images
+
     def _prompt(
         self,
         history: list[Message],
+        images: Mapping[str, ImageTokens],
         tools: Mapping[str, Tool],
         options: Mapping[str, Any] | None,
         continue_final: bool,
@@ -181,8 +226,9 @@ class ChatFormat:
 
         definitions = [tool.definition() for tool in tools.values()]
         content = [history, definitions, options or {}, thought]
+        inserts = {word: image.tokens for word, image in images.items()}
         try:
-            text, tokens = dialect.tokenizer.encode(content, render, salt)
+            text, tokens = dialect.tokenizer.encode(content, render, salt, inserts)
         except RecursionError:
             raise InputError("The messages or template_options are nested too deeply.") from None
         if continue_final or thought is not None:
@@ -190,11 +236,8 @@ class ChatFormat:
         return dialect, _start(text.rstrip(), style), tokens, text
 
 
-def _history(
-    messages: Any, system: str | None, answer: Grammar | None, show_schema: bool
-) -> list[Message]:
-    history, schema = normalize(messages, system), schema_of(answer)
-    return rewrites.with_schema(history, schema) if schema and show_schema else history
+def _chunks(images: Mapping[str, ImageTokens]) -> dict[int, Chunk]:
+    return {first: chunk for image in images.values() for first, chunk in image.chunks.items()}
 
 
 def _choose(tool_choice: Any, tools: Mapping[str, Tool]) -> tuple[Choice, str | None]:

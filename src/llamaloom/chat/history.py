@@ -7,8 +7,18 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from llamaloom.chat.images import (
+    LEFT_OUT,
+    ImageHook,
+    embedded,
+    is_image_part,
+    placeholder_of,
+    source_of,
+    unread,
+)
 from llamaloom.errors import InputError
 from llamaloom.grammar.partial import partial_value
+from llamaloom.host.images import is_image
 
 Message = dict[str, Any]
 
@@ -26,13 +36,13 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _NO_RESULT = "(no result)"
 
 
-def normalize(messages: str | Sequence[Mapping[str, Any]], system: str | None) -> list[Message]:
+def normalize(messages: Any, system: str | None, images: ImageHook = unread) -> list[Message]:
     """Copy `messages` so that content is text, arguments are dicts, and every call has an id.
 
     `system` and the system messages at the start become one message. Results follow their calls,
-    in the same order.
+    in the same order. `images` gives the text that stands for each image.
     """
-    if isinstance(messages, str):
+    if _is_one_message(messages):
         messages = [{"role": "user", "content": messages}]
     if not isinstance(messages, Sequence) or isinstance(messages, bytes):
         raise InputError(
@@ -44,7 +54,7 @@ def normalize(messages: str | Sequence[Mapping[str, Any]], system: str | None) -
         raise InputError(f"system must be text, not {type(system).__name__}.")
     result = [] if system is None else [{"role": "system", "content": system}]
     for index, given in enumerate(messages):
-        message = normalize_message(given, f"messages[{index}]")
+        message = normalize_message(given, f"messages[{index}]", images)
         if message["role"] == "system" and len(result) == 1 and result[0]["role"] == "system":
             result[0]["content"] += "\n\n" + message["content"]
         elif "tool_calls" in message and result and "tool_calls" in result[-1]:
@@ -58,7 +68,7 @@ def normalize(messages: str | Sequence[Mapping[str, Any]], system: str | None) -
     return _in_order_of_calls(result)
 
 
-def normalize_message(given: Any, path: str) -> Message:
+def normalize_message(given: Any, path: str, images: ImageHook = unread) -> Message:
     """One message of `normalize`. `path` names it in errors."""
     given = _mapping(given, path)
     role = given.get("role")
@@ -70,9 +80,9 @@ def normalize_message(given: Any, path: str) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     message["role"] = role = _ROLES[role]
     content = given.get("content")
-    if role == "tool" and not _is_text(content):
+    if role == "tool" and not is_content(content):
         content = _dump(content, f"{path}.content")
-    message["content"], thought = _text(content, f"{path}.content")
+    message["content"], thought = _text(content, f"{path}.content", role, images)
     for key in _REASONING_KEYS:
         if isinstance(value := message.pop(key, None), str):
             thought = thought or value
@@ -92,7 +102,7 @@ def normalize_message(given: Any, path: str) -> Message:
 
 def as_dicts(messages: Any) -> list[Message]:
     """A user's text, one message or several as a new list. Dicts among them are not copied."""
-    if isinstance(messages, str):
+    if _is_one_message(messages):
         return [{"role": "user", "content": messages}]
     if isinstance(messages, Mapping) or hasattr(messages, "model_dump"):
         messages = [messages]
@@ -102,11 +112,37 @@ def as_dicts(messages: Any) -> list[Message]:
     return [message if isinstance(message, dict) else dict(message) for message in found]
 
 
+def with_data_urls(messages: list[Message]) -> list[Message]:
+    """`messages`, with copies in OpenAI's form for those that have a path, bytes or a PIL image."""
+    return [
+        {**message, "content": embedded(message["content"], f"messages[{index}].content")}
+        if _has_unread_images(message)
+        else message
+        for index, message in enumerate(messages)
+    ]
+
+
+def has_images(message: Mapping[str, Any]) -> bool:
+    """Whether a message has an image, in any form."""
+    return bool(_image_parts(message))
+
+
 def short_id(text: str) -> str:
     """An id of nine letters and digits, the only kind that Mistral's templates accept."""
     if len(text) == 9 and text.isascii() and text.isalnum():
         return text
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]
+
+
+def _image_parts(message: Mapping[str, Any]) -> list[Any]:
+    content = message.get("content")
+    if _ROLES.get(str(message.get("role"))) == "tool" and not is_content(content):
+        return []
+    return list(filter(is_image_part, content if isinstance(content, list | tuple) else [content]))
+
+
+def _has_unread_images(message: Mapping[str, Any]) -> bool:
+    return any(is_image(source_of(part)) for part in _image_parts(message))
 
 
 def _mapping(given: Any, path: str) -> Mapping[str, Any]:
@@ -117,33 +153,66 @@ def _mapping(given: Any, path: str) -> Mapping[str, Any]:
     return given
 
 
-def _is_text(content: Any) -> bool:
-    if isinstance(content, list | tuple):
-        return bool(content) and all(
-            isinstance(part, Mapping) and part.get("type") in (*_TEXT_PARTS, "image_url")
-            for part in content
-        )
-    return content is None or isinstance(content, str)
+def _is_one_message(given: Any) -> bool:
+    """Whether it is what one message holds, and not a list of messages."""
+    if isinstance(given, list | tuple):
+        return any(map(is_image_part, given))
+    return isinstance(given, str) or is_image(given)
 
 
-def _text(content: Any, path: str) -> tuple[str, str]:
+def is_content(content: Any) -> bool:
+    """Whether a tool's result is content, and not data to be written as JSON."""
+    if not isinstance(content, list | tuple):
+        return content is None or isinstance(content, str) or is_image(content)
+    return any(map(is_image, content)) or (bool(content) and all(map(_is_part, content)))
+
+
+def _is_part(part: Any) -> bool:
+    if not isinstance(part, Mapping):
+        return False
+    # Search results and the like also have a type "image".
+    holds_image = is_image(part.get("image")) or part.get("type") in ("image_url", "input_image")
+    return holds_image or part.get("type") in _TEXT_PARTS
+
+
+def _text(content: Any, path: str, role: str, images: ImageHook) -> tuple[str, str]:
     """The text and the reasoning in a message's content."""
     if content is None or isinstance(content, str):
         return content or "", ""
+    content = [content] if is_image(content) else content
     if not isinstance(content, list | tuple):
         raise InputError(f"{path} must be text or a list of parts, not {type(content).__name__}.")
     texts: list[str] = []
     thoughts: list[str] = []
+    gap = ""
     for index, given in enumerate(content):
-        part = {"text": given} if isinstance(given, str) else _mapping(given, f"{path}[{index}]")
+        place = f"{path}[{index}]"
+        part = {"text": given} if isinstance(given, str) else given
+        part = part if is_image(part) else _mapping(part, place)
+        if is_image_part(part):
+            if (placeholder := placeholder_of(part, place, images)) is not None:
+                texts.append(placeholder)
+                gap = ""
+                continue
+            # A client cannot take back a tool's result.
+            if role != "tool":
+                raise InputError(
+                    f"{place} is an image, but the model reads only text.",
+                    remedy="Use a vision model, or name this one's mmproj file as the projector.",
+                )
+            part = {"text": LEFT_OUT}
         kind = part.get("type", "text")
         if kind not in (*_TEXT_PARTS, "refusal", "thinking"):
-            raise InputError(f"{path}[{index}] has the type {kind!r}, but only text is supported.")
+            raise InputError(f"{place} has the type {kind!r}, but only text and images are read.")
         key = "text" if kind in _TEXT_PARTS else kind
         if not isinstance(part.get(key), str):
-            raise InputError(f"{path}[{index}] needs text under the key {key!r}.")
-        (thoughts if kind == "thinking" else texts).append(part[key])
-    return "\n".join(texts), "\n".join(thoughts)
+            raise InputError(f"{place} needs text under the key {key!r}.")
+        if kind == "thinking":
+            thoughts.append(part[key])
+        else:
+            texts += gap, part[key]
+            gap = "\n"
+    return "".join(texts), "\n".join(thoughts)
 
 
 def _dump(value: Any, path: str) -> str:

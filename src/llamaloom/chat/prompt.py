@@ -12,8 +12,10 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from llamaloom.chat.images import PLACEHOLDER
 from llamaloom.chat.markers import Markers
 from llamaloom.chat.recent import RecentPrompts
+from llamaloom.engine.kv.media import has_media
 from llamaloom.errors import InputError
 from llamaloom.vocabulary import Vocabulary
 
@@ -32,13 +34,25 @@ class PromptTokenizer:
         self._recent = RecentPrompts(vocabulary, self._markers)
 
     def encode(
-        self, content: Any, render: Callable[[Any], str], salt: str = ""
+        self,
+        content: Any,
+        render: Callable[[Any], str],
+        salt: str = "",
+        images: Mapping[str, list[int]] | None = None,
     ) -> tuple[str, list[int]]:
-        """The text and tokens of `render(content)`. Every string in `content` stays text."""
+        """The text and tokens of `render(content)`. Every string in `content` stays text.
+
+        `images` has the tokens for each placeholder.
+        """
+
+        def trusted(text: str) -> tuple[str, list[int]]:
+            tokens = _around(images, text, lambda part: self._recent.tokenize(part, salt))
+            return text, self._with_one_bos(tokens)
+
         joined = "\0".join(_strings(content))
         guards = set(self._markers.guards.findall(joined))
         if not guards:
-            return self._trusted(render(content), salt)
+            return trusted(render(content))
         stand_ins = dict(zip(sorted(guards), _unused(joined + self._template), strict=False))
 
         def hide(text: str) -> str:
@@ -54,11 +68,9 @@ class PromptTokenizer:
             # Preferred, because a template may act on characters that were hidden.
             plain = render(content)
             if self._markers.listed(plain) == self._markers.listed(hidden):
-                return self._trusted(plain, salt)
-        return reveal(hidden), self._with_one_bos(self._mixed(hidden, reveal))
-
-    def _trusted(self, text: str, salt: str) -> tuple[str, list[int]]:
-        return text, self._with_one_bos(self._recent.tokenize(text, salt))
+                return trusted(plain)
+        tokens = _around(images, hidden, lambda part: self._mixed(part, reveal))
+        return reveal(hidden), self._with_one_bos(tokens)
 
     def _mixed(self, hidden: str, reveal: Callable[[str], str]) -> list[int]:
         tokens: list[int] = []
@@ -109,11 +121,26 @@ class PromptTokenizer:
             return tokens
         if bos in tokens[1:3] and tokens[0] != bos and self._vocabulary.adds_bos:
             at = tokens.index(bos)
-            if all(self._vocabulary.piece(token).isspace() for token in tokens[:at]):
+            piece = self._vocabulary.piece
+            if not has_media(tokens[:at]) and all(piece(t).isspace() for t in tokens[:at]):
                 tokens = tokens[at:]
         while tokens[:2] == [bos, bos]:
             tokens = tokens[1:]
         return [bos, *tokens] if self._vocabulary.adds_bos and tokens[:1] != [bos] else tokens
+
+
+def _around(
+    images: Mapping[str, list[int]] | None, text: str, tokenize: Callable[[str], list[int]]
+) -> list[int]:
+    if not images:
+        return tokenize(text)
+    parts = PLACEHOLDER.split(text)
+    if not images.keys() <= set(parts):
+        raise InputError(
+            "The chat template leaves out a message that has an image.",
+            remedy="Put the image in a user's message.",
+        )
+    return [token for part in parts if part for token in images.get(part) or tokenize(part)]
 
 
 def _escaped(stand_in: str) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from llamaloom.chat.history import Message, short_id
+from llamaloom.chat.images import PLACEHOLDER
 from llamaloom.chat.reasoning import ReasoningStyle
 
 _TOOL_INSTRUCTIONS = """\
@@ -93,6 +94,25 @@ def content_as_parts(messages: Sequence[Mapping[str, Any]], roles: Set[str]) -> 
         else dict(message)
         for message in messages
     ]
+
+
+def images_as_parts(messages: Sequence[Message]) -> list[Message]:
+    """Give each of the users' images a part, with its placeholder in a text part behind it."""
+
+    def parts(text: str) -> list[dict[str, str]]:
+        found: list[dict[str, str]] = []
+        for piece in filter(None, PLACEHOLDER.split(text)):
+            found += [{"type": "image"}] if PLACEHOLDER.fullmatch(piece) else []
+            found.append({"type": "text", "text": piece})
+        return found
+
+    result = list(messages)
+    for position, message in enumerate(messages):
+        content = message["content"]
+        text = content if isinstance(content, str) else content[0]["text"]
+        if message["role"] == "user" and PLACEHOLDER.search(text):
+            result[position] = {**message, "content": parts(text)}
+    return result
 
 
 def shorten_ids(messages: Sequence[Message]) -> list[Message]:

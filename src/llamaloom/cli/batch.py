@@ -27,6 +27,13 @@ _Work = Callable[[Iterator[Row]], Iterator[Record]]
 @click.command()
 @click.option("-p", "--prompt", required=True, help="The prompt, with {column} for each cell.")
 @click.option("-s", "--system", help="A system message, the same for every row.")
+@click.option(
+    "--image",
+    "images",
+    metavar="COLUMN",
+    multiple=True,
+    help="A column of images to show before the prompt: paths, data URLs or bytes. Repeatable.",
+)
 @constraint_options
 @click.option("--raw", is_flag=True, help="Complete the prompt as it is, with no chat template.")
 @click.option("--ray", metavar="ADDRESS", help="Run on Ray: auto, HOST:PORT, or local to start it.")
@@ -56,17 +63,18 @@ def command(**options: Any) -> None:
         survey = source.survey(note=Notes())
         with engines(task, options) as (model, work):
             settings = task.settings(model)
+            if task.images and options["projector"]:
+                settings["projector"] = options["projector"]
             rowjobs.run_job(source, survey, work, sink, settings, quiet=options["quiet"])
 
 
 @contextmanager
 def _in_process(task: Task, options: dict[str, Any]) -> Iterator[tuple[str, _Work]]:
     with progress_bars() as on_progress:
-        path = resolve(options["source"], on_progress=on_progress)
-        llm = ll.LLM(path, on_progress=on_progress, **shared.engine_keywords(options))
+        llm = ll.LLM(options["source"], on_progress=on_progress, **shared.engine_keywords(options))
     with llm:
         task.check(llm)
-        yield fingerprint(read_gguf(path)), partial(task.answer, llm)
+        yield fingerprint(read_gguf(llm.model.info.path)), partial(task.answer, llm)
 
 
 @contextmanager
@@ -91,6 +99,8 @@ def _task(options: dict[str, Any]) -> Task:
     shared.check_text(prompt=options["prompt"], system=options["system"])
     if options["raw"] and options["system"] is not None:
         raise InputError("--raw has no system message. Put its text in --prompt.")
+    if options["raw"] and options["images"]:
+        raise InputError("--image needs a chat template, so it does not go with --raw.")
     keywords = shared.sampling_keywords(options) | constraint_keywords(options)
     return Task(
         prompt=options["prompt"],
@@ -99,6 +109,8 @@ def _task(options: dict[str, Any]) -> Task:
         choices=keywords.pop("choices", None),
         regex=keywords.pop("regex", None),
         raw=options["raw"],
+        images=options["images"],
+        folder=str(options["input"].absolute().parent),
         seed=keywords.pop("seed", 0),
         sampling=keywords,
     )

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +15,13 @@ from llamaloom.api.llm.llm import LLM
 from llamaloom.api.results import Result
 from llamaloom.cli.chat_display import Display
 from llamaloom.errors import InputError, StateError
+from llamaloom.host.images import ImageFile, read_image
 
 COMMANDS = {
     "/help": "Show this list.",
     "/clear": "Forget everything but the system message.",
     "/retry": "Answer the last message again, differently.",
+    "/image": "/image FILE shows the model an image with your next message.",
     "/system": "Show the system message. /system TEXT sets it and /system - removes it.",
     "/save": "/save FILE writes the chat; /save --state FILE adds the model's state.",
     "/load": "/load FILE goes on with a saved chat.",
@@ -38,13 +42,16 @@ class Session:
         self._context_size = llm.context_size
         self._display = display
         self._temperature = keywords.get("temperature")
+        self._vision = llm._requests.runtime.vision
+        self._images: list[ImageFile] = []
 
     def handle(self, line: str) -> bool:
         """Act on one line. False if the chat is over."""
         match = _COMMAND.fullmatch(line.rstrip())
         if match is None:
             if line.strip():
-                self._show(self._talk.stream(line))
+                images, self._images = self._images, []
+                self._show(self._talk.stream([*images, line] if images else line))
             return True
         name, argument = match[1], match[2] or ""
         if name in ("/exit", "/quit", "/bye"):
@@ -67,8 +74,21 @@ class Session:
 
     def _clear(self, _: str) -> None:
         self._talk.messages = [one for one in self._talk.messages if one["role"] == "system"]
-        self._talk.dropped = []
+        self._talk.dropped, self._images = [], []
         self._display.note("The chat is cleared.")
+
+    def _image(self, argument: str) -> None:
+        path = _path(argument, "/image", "cat.png")
+        # A terminal quotes or escapes the name of a file that is dropped on it.
+        if not os.path.exists(path):
+            with suppress(ValueError):
+                (name,) = shlex.split(argument)
+                path = _path(name, "/image", "cat.png")
+        image = read_image(path, "")
+        self._vision.require()
+        count = len(self._vision.tokens(image, "").tokens)
+        self._images.append(image)
+        self._display.note(f"{path.name} ({count:,} tokens) goes with your next message.")
 
     def _retry(self, _: str) -> None:
         # The same settings would give the same answer.
@@ -108,7 +128,7 @@ class Session:
         self._display.note(f"Loaded {len(self._talk.messages)} messages from {path}.")
 
 
-def _path(text: str, command: str) -> Path:
+def _path(text: str, command: str, example: str = "chat.json") -> Path:
     if not text.strip():
-        raise InputError(f"{command} needs a file, as in: {command} chat.json")
+        raise InputError(f"{command} needs a file, as in: {command} {example}")
     return Path(os.path.expanduser(text.strip()))

@@ -36,6 +36,7 @@ _ENGINE = {
     "threads": (click.IntRange(min=1), "CPU threads. By default, all that are usable."),
     "gpu_layers": (click.IntRange(min=0), "Layers on the GPU. By default, all that fit."),
     "draft": (click.STRING, "A smaller model that drafts tokens for this one."),
+    "projector": (click.STRING, "The mmproj file that reads images, if it is not found."),
 }
 
 _SAMPLING = {

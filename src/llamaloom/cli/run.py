@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -17,6 +18,7 @@ from llamaloom.cli.notes import Notes
 from llamaloom.cli.progress import progress_bars
 from llamaloom.errors import InputError
 from llamaloom.events import TextEvent
+from llamaloom.host.images import read_image
 from llamaloom.models.sources import parse_hub
 
 if TYPE_CHECKING:
@@ -27,6 +29,13 @@ if TYPE_CHECKING:
 @click.argument("prompt", required=False)
 @shared.model_option
 @click.option("-s", "--system", help="A system message.")
+@click.option(
+    "--image",
+    "images",
+    metavar="FILE",
+    multiple=True,
+    help="An image to show the model before the prompt. Repeatable.",
+)
 @click.option(
     "--stdin/--no-stdin",
     default=None,
@@ -45,19 +54,23 @@ def command(prompt: str | None, source: str, system: str | None, **options: Any)
     from llamaloom.api.llm.llm import LLM
 
     _check_arguments(prompt or "", click.get_current_context())
-    if options["raw"] and system:
-        raise InputError("--system needs a chat template, so it does not go with --raw.")
+    if options["raw"] and (system or options["images"]):
+        name = "--system" if system else "--image"
+        raise InputError(f"{name} needs a chat template, so it does not go with --raw.")
+    images = [read_image(Path(name), name) for name in options["images"]]
     keywords = shared.sampling_keywords(options) | constraint_keywords(options)
     text, pipe = _question(prompt, options["stdin"])
     with progress_bars() as on_progress:
         llm = LLM(source, on_progress=on_progress, **shared.engine_keywords(options))
+        if images:
+            llm._requests.runtime.vision.require()
     with llm:
         if pipe and (before := pipe.read(wait=bool(options["stdin"])).rstrip()):
             text = f"{before}\n\n{text}"
         if options["raw"]:
             stream = llm.stream_complete(text, **keywords)
         else:
-            stream = llm.stream_chat(text, system=system, **keywords)
+            stream = llm.stream_chat([*images, text] if images else text, system=system, **keywords)
         with stream:
             for event in stream:
                 if isinstance(event, TextEvent):

@@ -16,6 +16,7 @@ from llamaloom.engine.jobs.generation import Generation
 from llamaloom.engine.jobs.job import Job, Workspace
 from llamaloom.engine.kv.cache import PrefixCache
 from llamaloom.engine.kv.checkpoints import Checkpoints
+from llamaloom.engine.kv.media import FIRST_ID, chunk_around, edge_after
 from llamaloom.engine.profile import CPU, Profile
 from llamaloom.engine.sampling.batched import Draw, Sampled
 from llamaloom.engine.scheduler import Demand, Policy, checked_plan, fair
@@ -43,7 +44,8 @@ class _Part:
         assert tape.slot is not None
         outputs = [*self.outputs, *range(self.end, self.end + len(self.draft))]
         tokens = tape.tokens[self.start : self.end] + self.draft
-        return Span(tape.slot, self.start, tokens, outputs, self.job.best)
+        span = Span(tape.slot, self.start, tokens, outputs, self.job.best)
+        return self.job.images.filled(span, tape.tokens) if self.job.images else span
 
 
 class Batcher:
@@ -76,6 +78,7 @@ class Batcher:
         self._ids = itertools.count()
         self._served: dict[Adapters, int] = {}
         self._refused = 0
+        self._showed_images = False
 
     @property
     def jobs(self) -> list[Job[Any]]:
@@ -105,14 +108,18 @@ class Batcher:
             job.fail(error())
         self._retire(jobs)
 
-    def ready(self) -> list[Job[Any]]:
-        """Expire and admit jobs, and return those that have tokens to compute."""
+    def ready(self, wake: Callable[[], None] = lambda: None) -> list[Job[Any]]:
+        """Expire and admit jobs, and return those that have tokens to compute.
+
+        A job that waits for an image to be encoded is left out until `wake` has been called.
+        """
         if (now := time.monotonic()) >= self.deadline:
             self.fail([job for job in self.jobs if job.deadline <= now], _timeout_error)
             self.deadline = min((job.deadline for job in self.jobs), default=math.inf)
         self.admission.admit()
         self.report()
-        return [job for job in self.admission.running if job.tape.pending and not job.blocked]
+        jobs = [job for job in self.admission.running if job.tape.pending and not job.blocked]
+        return [job for job in jobs if not job.images or self._has_embeddings(job, wake)]
 
     def step(self, jobs: Sequence[Job[Any]]) -> None:
         """Compute one batch for some of the `ready` jobs, or make room for one."""
@@ -144,12 +151,14 @@ class Batcher:
 
     def _step(self, jobs: Sequence[Job[Any]]) -> None:
         memory = self.workspace.memory
-        parts = self._plan(jobs)
+        images = self._plan_images(jobs)
+        parts = images or self._plan([job for job in jobs if not job.next_chunk])
         rows = sum(part.end - part.start for part in parts)
         if rows > memory.spare_cells():
             if not self.admission.reserve(rows) and not self.admission.pause_newest():
                 raise _no_room_error(memory.backend.cells)
             return
+        self._showed_images = bool(images)
         self._add_drafts(parts, rows)
         parts = [part for part in parts if not part.job.done]
         if not parts:
@@ -175,6 +184,18 @@ class Batcher:
             self._refused = 0
             with self.wakeups.held():
                 self._commit(parts, logits, seconds)
+
+    def _has_embeddings(self, job: Job[Any], wake: Callable[[], None]) -> bool:
+        if not (job.images and (chunk := job.next_chunk)):
+            return True
+        try:
+            return job.images.encoded(chunk, lambda: not job.done, wake)
+        except BaseException as error:
+            job.fail(error)
+            self._retire([job])
+            # Its place is free for another.
+            wake()
+            return False
 
     def _meanwhile(self, parts: list[_Part]) -> None:
         self.wakeups.send()
@@ -209,12 +230,34 @@ class Batcher:
         for job in planned:
             start = job.tape.computed
             end = min(start + plan[job.id], self._next_mark(job))
+            if job.images:
+                end = next((i for i in range(start, end) if job.tape.tokens[i] >= FIRST_ID), end)
             outputs = job.outputs(start, end)
             if len(outputs) > spare + 1:
                 outputs = outputs[: spare + 1]
                 end = outputs[-1] + 1
             spare -= len(outputs) - 1
             parts.append(_Part(job, start, end, outputs))
+        return parts
+
+    def _plan_images(self, jobs: Sequence[Job[Any]]) -> list[_Part]:
+        """A batch holds tokens or embeddings, so the two take turns. Empty if it is the text's."""
+        waiting = [(job, chunk.shape) for job in jobs if job.images and (chunk := job.next_chunk)]
+        if not waiting or (self._showed_images and len(waiting) < len(jobs)):
+            return []
+        waiting.sort(key=lambda pair: pair[0].rank)
+        backend, causal = self.workspace.memory.backend, waiting[0][1].causal
+        room = backend.batch_size
+        if causal and any(job.generating and job.streaming for job in jobs):
+            room = min(room, self._profile.chunk(self.speculator.throttle.costs.seconds, room))
+        parts: list[_Part] = []
+        for job, shape in waiting[: backend.outputs]:
+            start = job.tape.computed
+            rows = chunk_around(job.tape.tokens, start)[1] - start
+            if shape.causal == causal and (rows <= room or not parts):
+                end = start + min(rows, room)
+                parts.append(_Part(job, start, end, job.outputs(start, end)))
+                room -= end - start
         return parts
 
     def _next_mark(self, job: Job[Any]) -> int:
@@ -225,7 +268,8 @@ class Batcher:
         last = tape.checkpoints[-1].length if tape.checkpoints else 0
         due = max(last, tape.computed - tape.computed % (tape.limits.interval or 1))
         due = max(due + tape.limits.interval, tape.computed + 1) if tape.limits.interval else never
-        return min([due, *(mark for mark in job.marks if mark > tape.computed)])
+        marks = (edge_after(tape.tokens, mark) for mark in (due, *job.marks))
+        return min(mark for mark in marks if mark > tape.computed)
 
     def _add_drafts(self, parts: list[_Part], rows: int) -> None:
         memory = self.workspace.memory
@@ -234,7 +278,7 @@ class Batcher:
         room = min(min(memory.backend.batch_size, memory.spare_cells()) - rows, spare_outputs)
         for part in parts:
             part.job.tape.undo = None
-        if room <= 0 or self._refused:
+        if room <= 0 or self._refused or self._showed_images:
             return
         jobs = [job for job in sampling if isinstance(job, Generation)]
         for job, draft in self.speculator.propose(jobs, rows, room, self.decoder).items():

@@ -68,9 +68,11 @@ class Loop(Worker):
     def _work(self) -> float:
         """Run a batch if one is due. Returns how long to wait for commands."""
         batcher = self.batcher
-        ready, now = batcher.ready(), time.monotonic()
+        ready, now = batcher.ready(self.wake), time.monotonic()
         if not ready:
-            self._gate.idle()
+            # Work that waits for an image is not done.
+            if not any(job.next_chunk for job in batcher.admission.running):
+                self._gate.idle()
             wait = math.inf
         else:
             try:

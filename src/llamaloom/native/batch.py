@@ -13,8 +13,21 @@ from llamaloom.errors import InputError
 from llamaloom.native.library import library
 
 
+class Grid(NamedTuple):
+    """An image's positions under M-RoPE, a row for each axis. It takes `advance` of them."""
+
+    offsets: NDArray[np.int32]
+    # 1 where a position counts from the image's first, and 0 where it stands alone.
+    relative: NDArray[np.int32]
+    advance: int
+
+    def at(self, first: int) -> NDArray[np.int32]:
+        """The positions of an image that begins at `first`."""
+        return (self.offsets + first * self.relative).astype(np.int32)
+
+
 class Span(NamedTuple):
-    """Tokens for `slot` from position `start` on, and the positions whose logits are wanted."""
+    """Tokens for `slot` from its cell `start` on, and the cells whose logits are wanted."""
 
     slot: int
     start: int
@@ -26,6 +39,11 @@ class Span(NamedTuple):
     embeddings: NDArray[np.float32] | None = None
     # What the model is told of each token's place, a row for each axis, if not `start` onwards.
     positions: NDArray[np.int32] | None = None
+    # Where those come from for an image, of which `skipped` cells came in earlier batches.
+    grid: Grid | None = None
+    skipped: int = 0
+    # If not, its rows also see those that follow them. All spans of a batch agree.
+    causal: bool = True
 
 
 class Batch:

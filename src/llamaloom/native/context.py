@@ -16,6 +16,7 @@ from llamaloom.native.base_context import NO_POOLING, BaseContext, Floats, float
 from llamaloom.native.batch import Batch, Span
 from llamaloom.native.library import quick
 from llamaloom.native.model import NativeModel
+from llamaloom.native.positions import Positions
 from llamaloom.native.shortlists import LENGTH, Shortlists
 
 MAX_SLOTS = 256
@@ -59,6 +60,8 @@ class NativeContext(BaseContext):
         self._adapters: Sequence[tuple[Any, float]] = ()
         self._held_adapters = ExitStack()
         self._shifted_slot: int | None = None
+        self._positions = Positions()
+        self._causal = True
         self._past_timings = (0, 0.0, 0, 0.0)
         self.cells = 0
         self.overlaps = params.overlaps
@@ -102,11 +105,19 @@ class NativeContext(BaseContext):
         if self._params.lone_sequences and len(spans) > 1:
             self._launched = np.concatenate([self._alone(span) for span in spans])
             return True
-        batch, self._shifted_slot, self._launched = self._filled(spans), None, spans
+        batch = self._filled([self._positions.placed(span) for span in spans])
+        self._shifted_slot, self._launched = None, spans
         if self._shortlists:
             self._shortlists.prepare(self._pointer, spans)
+        if (causal := all(span.causal for span in spans)) != self._causal:
+            quick("llama_set_causal_attn")(self._pointer, causal)
+            self._causal = causal
         decode = self._api.llama_decode
-        return self._process(decode, batch, tolerated=_NO_ROOM, wait=not self.overlaps)
+        if not self._process(decode, batch, tolerated=_NO_ROOM, wait=not self.overlaps):
+            return False
+        for span in spans:
+            self._positions.add(span)
+        return True
 
     def collect(self) -> Floats:
         spans, self.shortlisted = self._launched, None
@@ -126,17 +137,20 @@ class NativeContext(BaseContext):
         if self.recurrent:
             return False
         # With a window, the removal succeeds even when the cells needed to go on are gone.
-        return not self.window or self._first_position(slot) <= max(0, length - self.window + 1)
+        end = self._positions.end(slot, length)
+        return not self.window or self._first_position(slot) <= max(0, end - self.window + 1)
 
     def truncate(self, slot: int, length: int) -> bool:
-        return self.can_truncate(slot, length) and self._remove(slot, length, -1)
+        return self.can_truncate(slot, length) and self._keep(slot, length)
 
     def clear(self, slot: int) -> None:
         self._remove(slot, -1, -1)
+        self._positions.truncate(slot, 0)
 
     def copy(self, source: int, target: int) -> None:
         if not self._params.own_caches:
             quick("llama_memory_seq_cp")(self._memory, source, target, -1, -1)
+            self._positions.copy(source, target)
         # llama.cpp would make this copy only in the next batch, from what the source holds by then.
         elif (length := self._length(source)) and not self.load(target, self.save(source), length):
             raise ModelError("The engine could not copy the sequence's state.")
@@ -155,7 +169,9 @@ class NativeContext(BaseContext):
     def save(self, slot: int, *, partial: bool = False) -> bytearray:
         self._apply_shifts()
         size = self._api.llama_state_seq_get_size_ext(self._pointer, slot, partial)
-        state = bytearray(size)
+        trailer = b"" if partial else self._positions.trailer(slot)
+        state = bytearray(size + len(trailer))
+        state[size:] = trailer
         written = self._api.llama_state_seq_get_data_ext(
             self._pointer, _view(state), size, slot, partial
         )
@@ -167,10 +183,12 @@ class NativeContext(BaseContext):
         return int(self._api.llama_state_seq_get_size_ext(self._pointer, slot, False))
 
     def load(self, slot: int, state: bytearray, length: int, *, partial: bool = False) -> bool:
+        size = len(state) if partial else self._positions.restore(slot, state)
         read = self._api.llama_state_seq_set_data_ext(
-            self._pointer, _view(state), len(state), slot, partial
+            self._pointer, _view(state), size, slot, partial
         )
-        if read == len(state) and self._remove(slot, length, -1) and self._length(slot) == length:
+        end = self._positions.end(slot, length)
+        if read == size and self._keep(slot, length) and self._length(slot) == end:
             return True
         self.clear(slot)
         return False
@@ -261,7 +279,7 @@ class NativeContext(BaseContext):
             raise ModelError(
                 "The model is an encoder.", remedy="Open it with Embedder or Reranker."
             )
-        self._params = params
+        self._params, self._causal = params, True
         self.cells = self._api.llama_n_ctx(self._pointer)
         self._apply_adapters(self._adapters)
 
@@ -281,6 +299,11 @@ class NativeContext(BaseContext):
             length = self._length(slot)
             self.decode([Span(slot, length, [0], ())])
             self._remove(slot, length, -1)
+
+    def _keep(self, slot: int, length: int) -> bool:
+        if kept := self._remove(slot, self._positions.end(slot, length), -1):
+            self._positions.truncate(slot, length)
+        return kept
 
     def _remove(self, slot: int, start: int, end: int) -> bool:
         return bool(quick("llama_memory_seq_rm")(self._memory, slot, start, end))

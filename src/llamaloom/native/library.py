@@ -7,7 +7,7 @@ import ctypes
 import functools
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,15 +38,24 @@ def _load() -> Any:
     from llama_cpp import llama_cpp as bindings
 
     api: Any = bindings
+    _route_log(api, api.llama_log_set)
+    api.llama_backend_init()
+    return api
+
+
+def log_through(set_log: Callable[..., object]) -> None:
+    """Send the log of another of llama.cpp's libraries the same way."""
+    _route_log(library(), set_log)
+
+
+def _route_log(api: Any, set_log: Callable[..., object]) -> None:
     callback = api.llama_log_callback(_log)
     _callbacks.append(callback)
-    api.llama_log_set(callback, None)
+    set_log(callback, None)
     # Native destructors may log after the interpreter has gone. With no callback llama.cpp would
     # print to stderr, so it gets a function of its own that ignores its arguments.
     silence = api.llama_log_callback(("llama_max_devices", api._lib))
-    atexit.register(api.llama_log_set, silence, None)
-    api.llama_backend_init()
-    return api
+    atexit.register(set_log, silence, None)
 
 
 @functools.cache

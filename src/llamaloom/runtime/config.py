@@ -82,6 +82,8 @@ class ContextConfig:
     lora: Any = ()
     # A source, or the `Weights` of a model that is loaded.
     draft: Any = option(None, lambda _, model: getattr(model, "_weights", model))
+    # The source of the vision model, if it is not to be looked for beside the weights.
+    projector: Any = None
     draft_confidence: float = 0.6
     draft_context_size: int | None = None
     # For the load of the draft model.

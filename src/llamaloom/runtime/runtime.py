@@ -17,10 +17,12 @@ from llamaloom.engine.kv.statefile import Identity
 from llamaloom.engine.kv.tape import CacheKey
 from llamaloom.engine.speculation.speculator import Speculator
 from llamaloom.engine.speculation.throttle import HOPEFUL_SLOPE, PACKED_SLOPE, Throttle
+from llamaloom.host.promise import Promise
 from llamaloom.models.inspection import fingerprint
 from llamaloom.runtime import sizing
 from llamaloom.runtime.config import ContextConfig
 from llamaloom.runtime.drafting import open_draft
+from llamaloom.runtime.vision import Vision
 from llamaloom.runtime.weights import Weights
 from llamaloom.stats import Stats
 
@@ -45,8 +47,15 @@ class Runtime:
             self.context_size = size = sized.context_size
             self.key = CacheKey(weights.adapters.resolve(config.lora))
             draft = None if config.draft is None else open_draft(weights, config, size)
+            self.workspace = Workspace(Memory(sized.backend), self.vocabulary, size)
+            self.vision = Vision(
+                weights, config, sized.backend.batch_size, cache_bytes // 4, self.workspace.stats
+            )
+            if draft:
+                undo.callback(draft.memory.backend.close)
+            if config.projector is not None:
+                self.vision.available()
             undo.pop_all()
-        self.workspace = Workspace(Memory(sized.backend), self.vocabulary, size)
         slope = (
             PACKED_SLOPE if weights.native.packed_bytes > weights.info.size / 2 else HOPEFUL_SLOPE
         )
@@ -62,6 +71,21 @@ class Runtime:
         )
         batcher.report()
         self.engine = Engine(batcher, config.sequences + max_queue, config.dispatch)
+
+    def close(self) -> None:
+        """Stop the engine and the encoding of images."""
+        self.engine.close()
+        self.vision.close()
+
+    def join(self) -> None:
+        """Wait for `close` to take effect."""
+        self.engine.join()
+        self.vision.join()
+
+    def clear_cache(self) -> Promise[None]:
+        """Drop what is kept of finished requests."""
+        self.vision.forget()
+        return self.engine.clear_cache()
 
     def stats(self) -> Stats:
         """A copy of the counts."""

@@ -46,6 +46,8 @@ class Weights:
     def __init__(self, source: str | os.PathLike[str], config: LoadConfig) -> None:
         self.config = config
         self.gguf = gguf = read_gguf(resolve(source, on_progress=config.on_progress))
+        # A projector is looked for later, when the working directory may be another.
+        self.source = os.path.abspath(source) if os.path.exists(source) else source
         check_loadable(gguf, vocab_only=config.vocab_only)
         offloads = gpus() and not config.vocab_only
         self.placement = (

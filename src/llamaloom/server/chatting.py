@@ -1,4 +1,4 @@
-"""What a conversation's request has in every protocol: tools, reasoning and text in parts."""
+"""What a conversation's request has in every protocol: tools, reasoning and content in parts."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from typing import Any
 from pydantic import Field
 from pydantic_core import to_json
 
+from llamaloom.chat.history import is_content
+from llamaloom.chat.images import LEFT_OUT, is_image_part
 from llamaloom.server.bodies import check_count, check_length, check_schema
 from llamaloom.server.errors import Refusal
 from llamaloom.server.limits import Limits
@@ -56,8 +58,16 @@ class ChatBody(SamplingBody):
 
 def check_prompt(name: str, messages: list[Any], keywords: Json, context_size: int) -> None:
     """Refuse messages and tools that would take seconds to tokenize and cannot fit."""
-    tools = keywords["tools"]
-    check_length(name, len(to_json(messages)) + (len(to_json(tools)) if tools else 0), context_size)
+    texts = [_without_images(message) for message in messages]
+    shown = filter(None, (texts, keywords["tools"], keywords.get("template_options")))
+    check_length(name, sum(len(to_json(part)) for part in shown), context_size)
+
+
+def _without_images(message: Json) -> Json:
+    parts = message.get("content")
+    if not isinstance(parts, list) or (message.get("role") != "user" and not is_content(parts)):
+        return message
+    return {**message, "content": [part for part in parts if not is_image_part(part)]}
 
 
 def leave_out(tool_types: Iterable[object]) -> None:
@@ -69,6 +79,48 @@ def leave_out(tool_types: Iterable[object]) -> None:
 @lru_cache(maxsize=64)
 def _log_once(kinds: str) -> None:
     _logger.warning("Only function tools are shown to the model. Left out: %s.", kinds)
+
+
+def content_of(content: Any, path: str, *, is_result: bool = False) -> str | list[Json]:
+    """`text_of`, or the library's parts if there is an image."""
+    if not isinstance(content, list):
+        return text_of(content, path, is_result=is_result)
+    return joined(
+        [part_of(part, f"{path}[{at}]", is_result=is_result) for at, part in enumerate(content)]
+    )
+
+
+def joined(parts: list[Json]) -> str | list[Json]:
+    """The content that the results of `part_of` make."""
+    return parts if any(map(is_image_part, parts)) else "\n".join(part["text"] for part in parts)
+
+
+def part_of(part: Any, path: str, *, is_result: bool = False) -> Json:
+    """One part of any protocol, as the library's text or image part."""
+    if not is_image_part(part):
+        return {"type": "text", "text": part_text(part, path, is_result=is_result)}
+    if _is_data_url(url := _url_of(part)):
+        return {"type": "image_url", "image_url": {"url": url}}
+    if is_result:
+        return {"type": "text", "text": LEFT_OUT}
+    raise Refusal(
+        f"{path} must hold the image itself, as a data URL or a base64 source. The server fetches "
+        "no address and opens no file.",
+        path,
+    )
+
+
+def _url_of(part: Json) -> object:
+    match part:
+        case {"image_url": {"url": url}} | {"image_url": url}:
+            return url
+        case {"source": {"type": "base64", "data": str(data)}}:
+            return f"data:;base64,{data}"
+    return None
+
+
+def _is_data_url(url: object) -> bool:
+    return isinstance(url, str) and url[:5].lower() == "data:"
 
 
 def text_of(content: Any, path: str, *, is_result: bool = False) -> str:
@@ -101,7 +153,7 @@ def part_text(part: Any, path: str, *, is_result: bool = False) -> str:
         case {"type": str(kind)} if not kind.endswith("text"):
             if is_result:
                 return f"({kind[:40]} left out: only text can be read)"
-            raise Refusal(f"{path} has the type {kind!r:.60}, but only text is supported.", path)
+            raise Refusal(f"{path} has the type {kind!r:.60}, which cannot be read here.", path)
         case _:
             raise Refusal(f"{path} must be an object with a type and text.", path)
     about = (part.get(key) for key in ("title", "source", "context"))

@@ -82,7 +82,7 @@ def test_state_that_does_not_fit_is_refused_and_the_messages_can_still_be_had(
         (lambda data: b"", "not a saved conversation"),
         (lambda data: data[:40], "not a saved conversation"),
         (lambda data: b"[]", "not a saved conversation"),
-        (lambda data: data.replace(b'"version": 1', b'"version": 2'), "format version 2"),
+        (lambda data: data.replace(b'"version": 1', b'"version": 3'), "format version 3"),
         (lambda data: data.replace(b'"user"', b'"robot"'), r"damaged: messages\[0\]"),
         (lambda data: data[:-100], "cut short"),
     ],

@@ -19,12 +19,12 @@ from llamaloom.api.drivers.streams import AsyncStream, Stream
 from llamaloom.api.options import ChatOptions, check_keywords
 from llamaloom.api.requests import Requests
 from llamaloom.api.results import Result
-from llamaloom.chat.history import Message, as_dicts
+from llamaloom.chat.history import Message, as_dicts, with_data_urls
 from llamaloom.chat.overflow import Strategy
 from llamaloom.chat.tools import as_tools
 from llamaloom.errors import InputError, StateError
 
-Input: TypeAlias = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+Input: TypeAlias = str | Mapping[str, Any] | Sequence[Any]
 _BUSY = (
     "The conversation is in the middle of a turn.",
     "Finish or close its stream, or use fork() for turns that run side by side.",
@@ -49,7 +49,7 @@ class _Conversation:
         system = given.pop("system", None)
         if not isinstance(system, str | None):
             raise InputError(f"system must be text, not {type(system).__name__}.")
-        self.messages: list[Message] = copy.deepcopy(as_dicts(messages))
+        self.messages: list[Message] = copy.deepcopy(with_data_urls(as_dicts(messages)))
         """The history that the model sees, as OpenAI-shaped dicts. Edit it between turns."""
         if system is not None:
             self.messages.insert(0, {"role": "system", "content": system})
@@ -91,7 +91,9 @@ class _Conversation:
         merged = check_keywords({**self._defaults, **options}, ChatOptions)
         with self._busy.held():
             requests, messages = self._requests(), start(as_dicts(self.messages))
-            config = yield Blocking(lambda: requests.read(merged))
+            config, messages = yield Blocking(
+                lambda: (requests.read(merged), with_data_urls(messages))
+            )
             turn = Turn(requests, self._rules, messages, config)
             try:
                 return (yield from turn.run(streaming=streams))

@@ -6,10 +6,11 @@ import json
 from pathlib import Path
 from typing import BinaryIO
 
-from llamaloom.chat.history import Message, normalize_message
+from llamaloom.chat.history import Message, has_images, normalize_message
 from llamaloom.errors import InputError, StateError
 
-VERSION = 1
+# Version 2 may hold images. A conversation without any is still written as version 1.
+VERSION = 2
 STATE_FOLLOWS = b"\0"
 _FORMAT = "llamaloom-conversation"
 _BLOCK = 1 << 16
@@ -19,7 +20,8 @@ def document(messages: list[Message], dropped: list[Message]) -> bytes:
     """The JSON document. What `read` would refuse is refused here."""
     _check(messages, "messages")
     _check(dropped, "dropped")
-    content = {"format": _FORMAT, "version": VERSION, "messages": messages, "dropped": dropped}
+    version = VERSION if any(map(has_images, [*messages, *dropped])) else 1
+    content = {"format": _FORMAT, "version": version, "messages": messages, "dropped": dropped}
     try:
         return json.dumps(content, ensure_ascii=False, indent=1).encode() + b"\n"
     except (TypeError, ValueError, RecursionError) as error:
@@ -39,10 +41,10 @@ def read(file: BinaryIO, path: Path) -> tuple[list[Message], list[Message], bool
         content = None
     if not isinstance(content, dict) or content.get("format") != _FORMAT:
         raise StateError(f"{path} is not a saved conversation, or is damaged.")
-    if content.get("version") != VERSION:
+    if content.get("version") not in range(1, VERSION + 1):
         raise StateError(
             f"{path} has format version {content.get('version')!r}, and this llamaloom reads"
-            f" version {VERSION}.",
+            f" up to version {VERSION}.",
             remedy="Upgrade llamaloom.",
         )
     try:

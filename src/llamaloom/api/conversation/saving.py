@@ -12,10 +12,11 @@ from llamaloom import checks
 from llamaloom.api.conversation import file as conversation_file
 from llamaloom.api.drivers.flow import Blocking, StreamFlow
 from llamaloom.api.parsing import GRAMMAR_KEYWORDS, ChatConfig, RequestConfig, read_job
-from llamaloom.api.requests import Requests
-from llamaloom.chat.history import Message
+from llamaloom.api.requests import PreparedRequest, Requests
+from llamaloom.chat.history import Message, with_data_urls
 from llamaloom.engine.jobs.generation import GenerationConfig
 from llamaloom.engine.kv import statefile
+from llamaloom.engine.kv.media import edge_before
 from llamaloom.engine.kv.tape import Tape
 from llamaloom.engine.kv.trie import common_length
 from llamaloom.errors import StateError
@@ -31,6 +32,7 @@ def save(
     requests: Requests | None,
 ) -> StreamFlow[Any, None]:
     """Write the file whole or not at all. It gets the model's state if `requests` is given."""
+    messages, dropped = yield Blocking(lambda: (with_data_urls(messages), with_data_urls(dropped)))
     document = yield Blocking(lambda: conversation_file.document(messages, dropped))
     tokens: list[int] = []
     if requests and messages:
@@ -79,7 +81,8 @@ def _config(requests: Requests, options: Mapping[str, Any]) -> RequestConfig:
 def _import(requests: Requests, options: Mapping[str, Any], file: BinaryIO, path: Path) -> Tape:
     key = _config(requests, options).job.key
     try:
-        return replace(statefile.parse(file, str(path), requests.runtime.identity(key)), key=key)
+        tape = statefile.parse(file, str(path), requests.runtime.identity(key), images=True)
+        return replace(tape, key=key)
     except StateError as error:
         remedy = f"{error.remedy} state=False loads the messages alone.".lstrip()
         raise StateError(error.cause, remedy=remedy) from error
@@ -90,9 +93,10 @@ def _computed(
 ) -> StreamFlow[Any, list[int]]:
     """The tokens that the next prompt will start with, after bringing them into the cache."""
     tokens: list[int] = yield Blocking(lambda: _next_prefix(requests, messages, config))
-    if tokens := tokens[: requests.runtime.context_size - 1]:
-        prepared = requests.prepare_completion(tokens, replace(config, grammar=None))
-        yield from requests.run(prepared, streaming=False)
+    if tokens := tokens[: edge_before(tokens, requests.runtime.context_size - 1)]:
+        chunks = yield Blocking(lambda: requests.chat_format.chunks(messages, config.job.key.salt))
+        config = replace(config, grammar=None, job=replace(config.job, chunks=chunks))
+        yield from requests.run(PreparedRequest(tokens, config, None), streaming=False)
     return tokens
 
 

@@ -13,13 +13,16 @@ from typing import Any
 
 from llamaloom.api.drivers.flow import Await, Blocking, Flow
 from llamaloom.chat.history import Message
+from llamaloom.chat.images import embedded
 from llamaloom.chat.tools import Tool
 from llamaloom.events import ToolCall, ToolResultEvent
+from llamaloom.host.images import is_pil
 
 Approve = Callable[[ToolCall], bool | Awaitable[bool]]
 
 _logger = logging.getLogger("llamaloom")
 _DECLINED = "The user declined this call."
+_IMAGE = "(an image)"
 _INTERRUPTED = "The call was interrupted and has no result."
 
 
@@ -36,6 +39,7 @@ class ToolRound:
     def __init__(self, calls: Sequence[ToolCall], tools: Mapping[str, Tool]) -> None:
         self._tools = tools
         self.results = [ToolResultEvent(call, _INTERRUPTED) for call in calls]
+        self._images: dict[int, Any] = {}
 
     def run(self, approve: Approve | None) -> Flow[None]:
         """Ask about each call in turn, then run the approved ones at once."""
@@ -58,8 +62,12 @@ class ToolRound:
     def messages(self) -> list[Message]:
         """The results as history."""
         return [
-            {"role": "tool", "tool_call_id": result.call.id, "content": result.content}
-            for result in self.results
+            {
+                "role": "tool",
+                "tool_call_id": result.call.id,
+                "content": self._images.get(index, result.content),
+            }
+            for index, result in enumerate(self.results)
         ]
 
     async def _together(self, indices: list[int], context: contextvars.Context) -> None:
@@ -83,6 +91,8 @@ class ToolRound:
         return partial(function, **self.results[index].call.arguments)
 
     def _succeed(self, index: int, value: Any) -> None:
+        if is_pil(value):
+            self._images[index], value = embedded(value, "The result"), _IMAGE
         self.results[index] = ToolResultEvent(self.results[index].call, _as_text(value))
 
     def _fail(self, index: int, error: Exception) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
@@ -50,20 +50,22 @@ from llamaloom.stats import Stats
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
-Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
+# A user's text, a user's text and images, or messages.
+Messages: TypeAlias = str | Sequence[Any]
 
 MAX_SEQUENCES = 192
 _MOST_CACHE_BYTES = 1 << 30
 
 
 class LLMOptions(ContextOptions, LoadOptions, total=False):
-    """The options of a model and a context, and five more. docs/requests.md describes them."""
+    """The options of a model and a context, and six more. docs/requests.md describes them."""
 
     overflow: Overflow
     speculate: Speculate
     cache_bytes: int
     max_queue: int
     chat_template: str
+    projector: Source
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,12 +138,17 @@ class LLM(_Shared, Resource):
         config = parse(_LLMConfig(cache_bytes=min(_MOST_CACHE_BYTES, available_ram() // 8)), given)
         with model_for(source, given, config) as (model, owned):
             runtime = Runtime(model._weights, config, config.max_queue, config.cache_bytes)
-        job, engine = JobConfig(overflow=config.overflow, key=runtime.key), runtime.engine
+        job = JobConfig(overflow=config.overflow, key=runtime.key)
         defaults = RequestConfig(job=job, speculate=config.speculate)
         self._model = model
-        self._requests = Requests(runtime, _chat_format(model, config.chat_template), defaults)
+        self._requests = Requests(runtime, _chat_format(runtime, config.chat_template), defaults)
         super().__init__(
-            "LLM", engine.close, config.on_close, wait=engine.join, parent=model, owns_parent=owned
+            "LLM",
+            runtime.close,
+            config.on_close,
+            wait=runtime.join,
+            parent=model,
+            owns_parent=owned,
         )
         self.on_close(partial(call_hook, config.speculate, "close"))
 
@@ -228,7 +235,7 @@ class LLM(_Shared, Resource):
 
     def clear_cache(self) -> None:
         """Forget every cached prefix, and the earlier outputs that drafts are taken from."""
-        run(wait_for(self._open._requests.runtime.engine.clear_cache()))
+        run(wait_for(self._open._requests.runtime.clear_cache()))
 
     def conversation(
         self, messages: Input = (), **options: Unpack[ConversationOptions]
@@ -316,7 +323,7 @@ class AsyncLLM(_Shared, AsyncResource[LLM]):
 
     async def clear_cache(self) -> None:
         """Forget every cached prefix, and the earlier outputs that drafts are taken from."""
-        await run_async(wait_for(self._open._requests.runtime.engine.clear_cache()))
+        await run_async(wait_for(self._open._requests.runtime.clear_cache()))
 
     def conversation(
         self, messages: Input = (), **options: Unpack[ConversationOptions]
@@ -325,10 +332,12 @@ class AsyncLLM(_Shared, AsyncResource[LLM]):
         return AsyncConversation(lambda: self._open._requests, messages, options)
 
 
-def _chat_format(model: Model, template: str | None) -> ChatFormat:
-    for_tools = model.info.metadata.get("tokenizer.chat_template.tool_use")
+def _chat_format(runtime: Runtime, template: str | None) -> ChatFormat:
+    info = runtime.weights.info
+    for_tools = info.metadata.get("tokenizer.chat_template.tool_use")
     return ChatFormat(
-        model._vocabulary,
-        template or model.info.chat_template,
+        runtime.vocabulary,
+        template or info.chat_template,
         tool_template=for_tools if isinstance(for_tools, str) and not template else None,
+        sight=runtime.vision,
     )

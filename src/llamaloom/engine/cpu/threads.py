@@ -69,6 +69,11 @@ class Budget:
             self._active.discard(claim)
             self._changed.notify_all()
 
+    def await_calm(self, seconds: float) -> None:
+        """Wait until no claim has work, or for `seconds`."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._active, seconds)
+
     def _share(self, claim: Claim) -> tuple[int, int]:
         """The threads of an active claim, and those of all claims together."""
         total = self.limit or max(self.cpus, *(c.ideal for c in self._active))
@@ -99,6 +104,11 @@ class Claim:
         self.ideal = checks.integer("threads", ideal, 1, MAX_THREADS)
         self.minimum = checks.integer("The minimum of threads", minimum, 1, self.ideal)
 
+    @property
+    def most(self) -> int:
+        """The threads that it gets while it is alone."""
+        return min(self.ideal, self._budget.limit or self.ideal)
+
     @contextmanager
     def batch(self) -> Iterator[int]:
         """Hold threads for one native batch. The claim keeps its share until `rest`."""
@@ -111,6 +121,10 @@ class Claim:
     def may_keep(self, threads: int) -> bool:
         """Whether the `threads` of a `batch` may go on to another without being given back."""
         return self._budget.may_keep(self, threads)
+
+    def give_way(self, seconds: float) -> None:
+        """After `rest`, leave the threads to the others while they have work, up to `seconds`."""
+        self._budget.await_calm(seconds)
 
     def rest(self) -> None:
         """There is no more work for now."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from llamaloom.engine.jobs.generation import Generation
+from llamaloom.engine.kv.media import media_end
 from llamaloom.engine.kv.recurrence import TEMPLATE_TAIL
 from llamaloom.engine.sampling.sampler import Choice
 from llamaloom.events import TextEvent, TokenLogprob
@@ -25,6 +26,9 @@ class Completion(Generation):
         last = len(self.tape.tokens) - 1
         if self.workspace.memory.may_stick(last):
             self.marks |= {last, last - TEMPLATE_TAIL}
+            if self.images:
+                # The next question about an image goes on from its end.
+                self.marks.add(media_end(self.tape.tokens))
         self.advance()
 
     def end(self) -> None:

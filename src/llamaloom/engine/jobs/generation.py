@@ -159,7 +159,7 @@ class Generation(Job[Outcome]):
         return Draw(
             row,
             generation.sampling,
-            self.tape.tokens,
+            self.text_tokens if generation.sampling.adjusts else self.tape.tokens,
             len(self.output),
             self.workspace.vocabulary.piece,
             self._current_constraint(),
@@ -357,4 +357,4 @@ class Generation(Job[Outcome]):
 
     def _restart_drafter(self) -> None:
         if self.drafter:
-            self.drafter.reset(self.tape.tokens)
+            self.drafter.reset(self.text_tokens)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from llamaloom import checks
 from llamaloom.checks import option
+from llamaloom.engine.jobs.images import Chunk, PromptImages
 from llamaloom.engine.jobs.mailbox import Mailbox
+from llamaloom.engine.kv.media import edge_before, whole_chunks, without_media
 from llamaloom.engine.kv.memory import Memory
 from llamaloom.engine.kv.shift import Shift, ranges_to_drop, shift_policy
 from llamaloom.engine.kv.tape import CacheKey, Tape
@@ -44,6 +46,8 @@ class JobConfig:
     # None means that a full context is an error.
     overflow: Shift | None = option(None, shift_policy)
     key: CacheKey = field(default_factory=CacheKey)
+    # Those of the prompt's images, by their first id.
+    chunks: Mapping[int, Chunk] = field(default_factory=dict)
 
 
 def overflow_error(count: int, size: int, *, generating: bool) -> ContextOverflowError:
@@ -77,6 +81,7 @@ class Job(Generic[_R]):
         self.config = config
         self.pooled = tape is None
         self.tape = tape or Tape(key=config.key)
+        self.images = PromptImages(config.chunks) if config.chunks else None
         self.mailbox: Mailbox[Any, _R] = Mailbox()
         self.created = time.monotonic()
         self.deadline = math.inf if config.timeout is None else self.created + config.timeout
@@ -106,6 +111,16 @@ class Job(Generic[_R]):
     def reusable(self) -> int:
         """The leading tokens whose logits it does not need."""
         return len(self.tape.tokens) - 1
+
+    @property
+    def next_chunk(self) -> Chunk | None:
+        """The chunk that its next row is in, if that is an image's."""
+        return self.images.at(self.tape.tokens, self.tape.computed) if self.images else None
+
+    @property
+    def text_tokens(self) -> list[int]:
+        """Its tape's tokens, for code that knows only the vocabulary."""
+        return without_media(self.tape.tokens) if self.images else self.tape.tokens
 
     @property
     def expected_output(self) -> int:
@@ -156,7 +171,7 @@ class Job(Generic[_R]):
     def _take_input(self) -> None:
         """Move as much input to the tape as fits."""
         room = self.workspace.context_size - len(self.tape.tokens)
-        chunk = self._input[self._taken : self._taken + room]
+        chunk = self._input[self._taken : edge_before(self._input, self._taken + room)]
         self.tape.extend(chunk)
         self._taken += len(chunk)
 
@@ -165,6 +180,7 @@ class Job(Generic[_R]):
         ranges = ranges_to_drop(
             self.config.overflow, self.tape.tokens, self.workspace.vocabulary.bos
         )
+        ranges = whole_chunks(self.tape.tokens, ranges)
         self.workspace.memory.erase(self.tape, ranges, shift=True)
         count = sum(end - start for start, end in ranges)
         self.dropped += count

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from llamaloom.engine.backend import Backend
 from llamaloom.engine.kv.checkpoints import Checkpoint, nearest, with_added
 from llamaloom.engine.kv.ledger import Ledger
+from llamaloom.engine.kv.media import edge_before
 from llamaloom.engine.kv.shift import Range
 from llamaloom.engine.kv.tape import Parked, Tape
 
@@ -139,8 +140,9 @@ class Memory:
 
     def reachable(self, tape: Tape, length: int) -> int:
         """The positions that `rewind` would keep."""
-        if self.rewinds or length >= tape.computed:
-            return min(length, tape.computed)
+        length = edge_before(tape.tokens, min(length, tape.computed))
+        if self.rewinds or length == tape.computed:
+            return length
         if tape.slot is not None and self._attempt(self.backend.can_truncate, tape.slot, length):
             return length
         if tape.parked and not self.may_stick(tape.parked.length):
@@ -153,7 +155,8 @@ class Memory:
         return self.backend.recurrent or 0 < self.backend.window < length
 
     def rewind(self, tape: Tape, length: int) -> None:
-        """Keep the state of at most `length` positions."""
+        """Keep the state of at most `length` positions, and of no part of an image's chunk."""
+        length = edge_before(tape.tokens, min(length, tape.computed))
         if length < tape.computed:
             tape.computed = length if tape.slot is None else self._cut(tape, tape.slot, length)
         length = min(length, tape.computed)

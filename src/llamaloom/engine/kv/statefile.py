@@ -15,12 +15,15 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from llamaloom.engine.kv.checkpoints import Checkpoint
+from llamaloom.engine.kv.media import has_media, without_media
 from llamaloom.engine.kv.tape import Parked, Tape
 from llamaloom.errors import StateError
 from llamaloom.host.files import written_atomically
 from llamaloom.vocabulary import Logits
 
+# Version 2 may have images' cells. Only a conversation's file holds it, beside those images.
 VERSION = 1
+_WITH_IMAGES = 2
 _MAGIC = b"LLOOMSEQ"
 _PREFIX = struct.Struct("<8sIQ")
 _DIGEST_BYTES = 32
@@ -92,7 +95,8 @@ def dump(file: BinaryIO, tape: Tape, identity: Identity) -> None:
     )
     text = header.model_dump_json().encode()
     digest = hashlib.sha256()
-    for block in (_PREFIX.pack(_MAGIC, VERSION, len(text)), text, *(b for p in blobs for b in p)):
+    version = _WITH_IMAGES if has_media(tape.tokens) else VERSION
+    for block in (_PREFIX.pack(_MAGIC, version, len(text)), text, *(b for p in blobs for b in p)):
         digest.update(block)
         file.write(block)
     file.write(digest.digest())
@@ -107,16 +111,16 @@ def read(path: Path, identity: Identity) -> Tape:
         raise StateError(f"{path} cannot be read: {error.strerror}.") from error
 
 
-def parse(file: BinaryIO, path: str, identity: Identity) -> Tape:
-    """`read`, from the position of an open file to its end."""
-    header, blobs = _verified(file, path)
+def parse(file: BinaryIO, path: str, identity: Identity, *, images: bool = False) -> Tape:
+    """`read`, from the position of an open file to its end. It may have the cells of `images`."""
+    header, blobs = _verified(file, path, _WITH_IMAGES if images else VERSION)
     for name, value in json.loads(json.dumps(identity.model)).items():
         if header.model.get(name) != value:
             raise StateError(
                 f"{path} was saved with {_NAMES[name]}, so its state does not fit.",
                 remedy="Load it with the model and settings that saved it.",
             )
-    if not _consistent(header, identity.vocabulary_size):
+    if not _consistent(header, identity.vocabulary_size, images):
         raise _damaged(path, "its header contradicts itself")
     if (count := max(len(header.tokens), header.main.length)) > identity.context_size:
         raise StateError(
@@ -140,7 +144,9 @@ def parse(file: BinaryIO, path: str, identity: Identity) -> Tape:
     )
 
 
-def _verified(file: BinaryIO, path: str) -> tuple[_Header, list[tuple[bytearray, bytearray]]]:
+def _verified(
+    file: BinaryIO, path: str, newest: int
+) -> tuple[_Header, list[tuple[bytearray, bytearray]]]:
     start, size = file.tell(), file.seek(0, os.SEEK_END)
     file.seek(start)
     digest = hashlib.sha256()
@@ -157,9 +163,9 @@ def _verified(file: BinaryIO, path: str) -> tuple[_Header, list[tuple[bytearray,
         raise StateError(f"{path} is not a llamaloom state file, or its start is damaged.")
     file.seek(start)
     _, version, length = _PREFIX.unpack(take(_PREFIX.size))
-    if version != VERSION:
+    if not VERSION <= version <= newest:
         raise StateError(
-            f"{path} has format version {version}, and this llamaloom reads version {VERSION}.",
+            f"{path} has format version {version}, and this llamaloom reads version {newest}.",
             remedy="Upgrade llamaloom, unless the file is damaged.",
         )
     try:
@@ -172,10 +178,11 @@ def _verified(file: BinaryIO, path: str) -> tuple[_Header, list[tuple[bytearray,
     return header, blobs
 
 
-def _consistent(header: _Header, vocabulary_size: int) -> bool:
+def _consistent(header: _Header, vocabulary_size: int, images: bool) -> bool:
+    text = without_media(header.tokens) if images else header.tokens
     lengths = [part.length for part in header.checkpoints]
     return (
-        max(header.tokens, default=0) < vocabulary_size
+        max(text, default=0) < vocabulary_size
         and header.computed <= min(len(header.tokens), header.main.length)
         and lengths == sorted(set(lengths))
         and all(0 < part.length <= header.computed and part.state for part in header.checkpoints)

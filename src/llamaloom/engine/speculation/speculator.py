@@ -57,7 +57,7 @@ class Speculator:
                 draft = job.forced_draft()[:limit]
                 if not draft and isinstance(job.drafter, UserDrafter):
                     share = min(limit, max(1, room // (len(jobs) - index)))
-                    draft = job.usable(job.drafter.predict(job.tape.tokens, share))
+                    draft = job.usable(job.drafter.predict(job.text_tokens, share))
                 if draft:
                     drafts[job] = draft
                     room, rows = room - len(draft), rows + len(draft)
@@ -92,7 +92,7 @@ class Speculator:
         draft, chances = drafter.suffix_draft(limit)
         draft = job.usable(draft) if draft else draft
         chances = chances[: len(draft)]
-        if self.model and len(job.tape.tokens) <= self.model.context_size:
+        if self.model and not job.images and len(job.tape.tokens) <= self.model.context_size:
             chance = drafter.model_chance()
             # A copy costs nothing to make, so it need not be as likely.
             if not chances or chances[0] < min(0.6, chance):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from llamaloom.server.chatting import leave_out, part_text, text_of
+from llamaloom.server.chatting import content_of, joined, leave_out, part_of, text_of
 from llamaloom.server.errors import Refusal
 from llamaloom.server.wire import Json
 
@@ -39,7 +39,7 @@ def _is_accounting(block: Any) -> bool:
 
 
 def _from_blocks(role: str, blocks: Sequence[Any], path: str) -> list[Json]:
-    texts, thoughts, calls, results = [], [], [], []
+    parts, thoughts, calls, results = [], [], [], []
     for index, block in enumerate(blocks):
         place = f"{path}[{index}]"
         match block:
@@ -49,9 +49,9 @@ def _from_blocks(role: str, blocks: Sequence[Any], path: str) -> list[Json]:
                 function = {"name": block["name"], "arguments": block["input"]}
                 calls.append({"id": block["id"], "function": function})
             case {"type": "tool_result", "tool_use_id": str(identifier)}:
-                text = text_of(block.get("content") or "", f"{place}.content", is_result=True)
-                text = f"Error: {text}" if block.get("is_error") else text
-                results.append({"role": "tool", "tool_call_id": identifier, "content": text})
+                result = content_of(block.get("content") or "", f"{place}.content", is_result=True)
+                result = _as_error(result) if block.get("is_error") else result
+                results.append({"role": "tool", "tool_call_id": identifier, "content": result})
             case {"type": "thinking", "thinking": str(thought)}:
                 thoughts.append(thought)
             case {"type": "redacted_thinking"}:
@@ -61,10 +61,16 @@ def _from_blocks(role: str, blocks: Sequence[Any], path: str) -> list[Json]:
             case {"type": "tool_use" | "tool_result" | "thinking" as kind}:
                 raise Refusal(f"{place} is not a whole {kind} block for the role {role}.", place)
             case _:
-                texts.append(part_text(block, place))
-    message: Json = {"role": role, "content": "\n".join(texts)}
+                parts.append(part_of(block, place))
+    message: Json = {"role": role, "content": joined(parts)}
     if thoughts:
         message["reasoning_content"] = "\n".join(thoughts)
     if calls:
         message["tool_calls"] = calls
-    return [*results, message] if texts or calls or not results else results
+    return [*results, message] if parts or calls or not results else results
+
+
+def _as_error(result: str | list[Json]) -> str | list[Json]:
+    if isinstance(result, str):
+        return f"Error: {result}"
+    return [{"type": "text", "text": "Error:"}, *result]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from llamaloom.server.chatting import leave_out, text_of
+from llamaloom.server.chatting import content_of, leave_out, text_of
 from llamaloom.server.errors import Refusal
 from llamaloom.server.wire import Json
 
@@ -34,7 +34,7 @@ def add_items(messages: list[Json], items: Sequence[Any]) -> None:
                 message = reply(follows="tool_calls" in last or not last.get("content"))
                 message["content"] += text_of(content, f"{path}.content")
             case {"role": role, "content": content} if role in _ROLES:
-                messages.append({"role": role, "content": text_of(content, f"{path}.content")})
+                messages.append({"role": role, "content": content_of(content, f"{path}.content")})
             case {"type": "reasoning"}:
                 if thought := text_of(item.get("content") or item.get("summary") or "", path):
                     reply(follows=False)["reasoning_content"] = thought
@@ -43,9 +43,9 @@ def add_items(messages: list[Json], items: Sequence[Any]) -> None:
                 call = {"id": identifier, "function": function}
                 reply(follows=True).setdefault("tool_calls", []).append(call)
             case {"type": "function_call_output", "output": output}:
-                text = text_of(output, f"{path}.output", is_result=True)
+                result = content_of(output, f"{path}.output", is_result=True)
                 messages.append(
-                    {"role": "tool", "tool_call_id": item.get("call_id"), "content": text}
+                    {"role": "tool", "tool_call_id": item.get("call_id"), "content": result}
                 )
             case {"type": str(kind)} if _is_hosted(kind):
                 leave_out([kind])

@@ -1,0 +1,157 @@
+"""A vision model, run by llama.cpp's `mtmd`: it turns pixels into embeddings for a text model."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from llamaloom.errors import InputError, ModelError
+from llamaloom.native.base_context import Floats, float_rows
+from llamaloom.native.batch import Grid
+from llamaloom.native.handle import Handle
+from llamaloom.native.kernels.device import Device
+from llamaloom.native.library import captured_errors, library, log_through
+from llamaloom.native.model import NativeModel, load_failure
+
+_TEXT = 0
+
+
+class ChunkShape(NamedTuple):
+    """A run of embeddings. Unless `causal`, all see each other, so one batch must hold them."""
+
+    size: int
+    causal: bool = True
+    grid: Grid | None = None
+
+
+Layout = list[list[int] | ChunkShape]
+
+
+@functools.cache
+def _bindings() -> Any:
+    library()
+    from llama_cpp import mtmd_cpp
+
+    log_through(mtmd_cpp.mtmd_log_set)
+    return mtmd_cpp
+
+
+class Projector:
+    """Keeps its text model alive. Any thread may call `layout`, but only one at a time `encode`."""
+
+    def __init__(self, path: Path, model: NativeModel, *, threads: int, gpu: bool) -> None:
+        self._api = api = _bindings()
+        self._vocabulary = model.vocabulary
+        params = api.mtmd_context_params_default()
+        params.use_gpu, params.n_threads = gpu, threads
+        params.print_timings = params.warmup = False
+        self.device = None
+        if kernels := model.kernels.kernels:
+            self.device = Device(kernels, model.kernels.name, threads=threads, weights_first=True)
+            params.use_gpu, params.device = True, self.device.pointer
+        with captured_errors() as errors:
+            text_model = model.handle.retain()
+            self._width: int = library().llama_model_n_embd_inp(text_model)
+            pointer = api.mtmd_init_from_file(os.fsencode(path), text_model, params)
+            if not pointer:
+                model.handle.release()
+                raise load_failure(f"load {path} as this model's projector", errors)
+
+            def free(context: int, _kept: object = self.device) -> None:
+                api.mtmd_free(context)
+                model.handle.release()
+
+            self._handle = Handle(pointer, free, "projector")
+        if not api.mtmd_support_vision(pointer):
+            self.close()
+            raise ModelError(f"{path} is a projector for sound, and not for images.")
+
+    def close(self) -> None:
+        """Free the weights, as soon as no call uses them."""
+        self._handle.close()
+
+    def layout(self, width: int, height: int) -> Layout:
+        """What an image of that size is in a prompt: chunks, and the tokens around them."""
+        with self._handle as context, self._chunks(context, width, height, None) as chunks:
+            return [
+                self._tokens(chunk) if self._is_text(chunk) else self._shape(context, chunk)
+                for chunk in chunks
+            ]
+
+    def encode(
+        self, size: tuple[int, int], pixels: bytes, skip: int
+    ) -> Generator[Floats, None, None]:
+        """The embeddings of each chunk after the first `skip`. `pixels` are rows of RGB bytes."""
+        width, height = size
+        if len(pixels) != 3 * width * height:
+            raise InputError(f"{len(pixels):,} bytes are no image of {width} by {height} pixels.")
+        api = self._api
+        with self._handle as context, self._chunks(context, width, height, pixels) as chunks:
+            for chunk in [chunk for chunk in chunks if not self._is_text(chunk)][skip:]:
+                with captured_errors() as errors:
+                    if api.mtmd_encode_chunk(context, chunk):
+                        raise load_failure("encode an image", errors)
+                rows, found = api.mtmd_input_chunk_get_n_tokens(chunk), api.mtmd_get_output_embd
+                yield float_rows(found(context), rows, self._width, "No embeddings came.").copy()
+
+    @contextmanager
+    def _chunks(
+        self, context: int, width: int, height: int, pixels: bytes | None
+    ) -> Iterator[list[Any]]:
+        """Without `pixels`, the chunks have only their shape."""
+        api = self._api
+        marker = api.mtmd_default_marker()
+        text = api.mtmd_input_text(marker, len(marker), False, True)
+        data = ctypes.cast(ctypes.c_char_p(pixels), ctypes.POINTER(ctypes.c_uint8))
+        chunks = api.mtmd_input_chunks_init()
+        try:
+            with captured_errors() as errors:
+                bitmaps = (ctypes.c_void_p * 1)(api.mtmd_bitmap_init(width, height, data))
+                failed = api.mtmd_tokenize(context, chunks, ctypes.byref(text), bitmaps, 1)
+                api.mtmd_bitmap_free(bitmaps[0])
+            if failed:
+                raise InputError(
+                    f"The model cannot take an image of {width:,} by {height:,} pixels: "
+                    f"{'; '.join(errors) or 'the engine gave no reason'}."
+                )
+            count = api.mtmd_input_chunks_size(chunks)
+            yield [api.mtmd_input_chunks_get(chunks, index) for index in range(count)]
+        finally:
+            api.mtmd_input_chunks_free(chunks)
+
+    def _is_text(self, chunk: Any) -> bool:
+        return bool(self._api.mtmd_input_chunk_get_type(chunk) == _TEXT)
+
+    def _tokens(self, chunk: Any) -> list[int]:
+        count = ctypes.c_size_t()
+        tokens = self._api.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(count))
+        try:
+            return self._vocabulary.checked(tokens[: count.value])
+        except InputError:
+            raise ModelError(
+                "The projector marks an image with tokens that the model does not have.",
+                remedy="Pass the model's own as projector=.",
+            ) from None
+
+    def _shape(self, context: int, chunk: Any) -> ChunkShape:
+        api = self._api
+        size = api.mtmd_input_chunk_get_n_tokens(chunk)
+        causal = not api.mtmd_decode_use_non_causal(context, chunk)
+        if not api.mtmd_decode_use_mrope(context):
+            return ChunkShape(size, causal)
+        image = api.mtmd_input_chunk_get_tokens_image(chunk)
+
+        def positions(first: int) -> Any:
+            found = (api.mtmd_image_tokens_get_decoder_pos(image, first, i) for i in range(size))
+            return np.array([(p.t, p.y, p.x, p.z) for p in found], np.int32).T
+
+        offsets = positions(0)
+        grid = Grid(offsets, positions(1) - offsets, api.mtmd_input_chunk_get_n_pos(chunk))
+        return ChunkShape(size, causal, grid)

@@ -1,0 +1,119 @@
+"""The thread that encodes an LLM's images, and the embeddings that it keeps."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import closing
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from llamaloom.engine.cpu.threads import Claim, await_work
+from llamaloom.engine.worker import Worker
+from llamaloom.errors import ClosedError
+from llamaloom.host.images import ImageFile
+from llamaloom.host.promise import Promise
+from llamaloom.native.base_context import Floats
+from llamaloom.native.projector import Projector
+from llamaloom.stats import Stats
+
+
+class Order(NamedTuple):
+    """An image of so many `chunks`, to encode for as long as it is `wanted`."""
+
+    key: Hashable
+    image: ImageFile
+    chunks: int
+    wanted: Callable[[], bool]
+
+
+class ImageEncoder(Worker):
+    """Encodes one image at a time, so that requests which share one find it done.
+
+    It closes `projector` when it ends. The latest embeddings are kept, up to `cache_bytes`.
+    If it `shares` the CPU, other work gets as much time between two chunks as the first took.
+    """
+
+    def __init__(
+        self, projector: Projector, claim: Claim, cache_bytes: int, stats: Stats, *, shares: bool
+    ) -> None:
+        self._shares = shares
+        self._projector = projector
+        self._claim = claim
+        self._cache_bytes = cache_bytes
+        self._stats = stats
+        # In order of use. An image that was given up has only its first chunks.
+        self._kept: dict[Hashable, list[Floats]] = {}
+        self._orders: SimpleQueue[tuple[Order, Promise[Sequence[Floats]]] | None] = SimpleQueue()
+        super().__init__("llamaloom-images")
+
+    def wake(self) -> None:
+        self._orders.put(None)
+
+    def submit(self, order: Order) -> Promise[Sequence[Floats]]:
+        """The embeddings of each of the image's chunks."""
+        promise: Promise[Sequence[Floats]] = Promise()
+        if len(kept := self._kept.get(order.key, ())) == order.chunks:
+            promise.settle(kept)
+        # Even then it goes to the thread, which notes that the image was used.
+        self._orders.put((order, promise))
+        if self.stopped:
+            promise.fail(_closed())
+        return promise
+
+    def forget(self) -> None:
+        """Drop the embeddings that are kept."""
+        self._kept = {}
+
+    def _serve(self) -> None:
+        try:
+            while not self._closing:
+                self._take(await_work(self._orders))
+        finally:
+            self.stopped = True
+            self._projector.close()
+            while not self._orders.empty():
+                self._take(self._orders.get())
+
+    def _take(self, item: tuple[Order, Promise[Sequence[Floats]]] | None) -> None:
+        if item:
+            order, promise = item
+            promise.fulfil(lambda: self._encode(order, needed=not promise.done()))
+
+    def _encode(self, order: Order, *, needed: bool) -> list[Floats]:
+        kept = self._kept
+        found = kept[order.key] = kept.pop(order.key, [])
+        try:
+            if needed and len(found) < order.chunks:
+                self._compute(order, found)
+        finally:
+            size = sum(rows.nbytes for chunks in kept.values() for rows in chunks)
+            while len(kept) > 1 and size > self._cache_bytes:
+                size -= sum(rows.nbytes for rows in kept.pop(next(iter(kept))))
+            if not found:
+                del kept[order.key]
+        return found
+
+    def _compute(self, order: Order, found: list[Floats]) -> None:
+        self._check(order)
+        image, seconds = order.image.decoded(), 0.0
+        with closing(self._projector.encode(image.size, image.tobytes(), len(found))) as chunks:
+            while len(found) < order.chunks:
+                self._claim.give_way(seconds if self._shares else 0)
+                self._check(order)
+                try:
+                    with self._claim.batch():
+                        start = time.perf_counter()
+                        found.append(next(chunks))
+                        seconds = time.perf_counter() - start
+                finally:
+                    self._claim.rest()
+        self._stats.encoded_images += 1
+
+    def _check(self, order: Order) -> None:
+        if self._closing or not order.wanted():
+            raise _closed()
+
+
+def _closed() -> ClosedError:
+    return ClosedError("The context is closed.")

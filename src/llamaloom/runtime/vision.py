@@ -1,0 +1,160 @@
+"""An LLM's sight: it loads the projector when first needed, and lays images out as tokens."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamaloom.chat.format import ImageTokens
+from llamaloom.engine.cpu.threads import Claim
+from llamaloom.engine.jobs.images import Chunk
+from llamaloom.engine.kv.media import MAX_CHUNK, chunk_ids
+from llamaloom.errors import ClosedError, InputError
+from llamaloom.host.images import ImageFile
+from llamaloom.host.promise import Promise
+from llamaloom.host.reservations import reserve
+from llamaloom.models.inspection import fingerprint, read_gguf
+from llamaloom.models.projectors import find_projector
+from llamaloom.native.base_context import Floats
+from llamaloom.native.devices import free_vram
+from llamaloom.native.projector import ChunkShape, Layout, Projector
+from llamaloom.runtime.config import ContextConfig
+from llamaloom.runtime.image_encoder import ImageEncoder, Order
+from llamaloom.runtime.weights import Weights
+from llamaloom.stats import Stats
+
+_REMEMBERED = 1024
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    projector: Projector
+    encoder: ImageEncoder
+    fingerprint: bytes
+
+
+class Vision:
+    """Safe to share between threads. `batch_size` is that of the context."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        config: ContextConfig,
+        batch_size: int,
+        cache_bytes: int,
+        stats: Stats,
+    ) -> None:
+        self._weights = weights
+        self._config = config
+        self._batch_size = batch_size
+        self._cache_bytes = cache_bytes
+        self._stats = stats
+        self._loading, self._decoding = threading.Lock(), threading.Lock()
+        self._loaded: _Loaded | None = None
+        self._looked = self._closed = False
+        # For the images that are known to be whole.
+        self._layouts: dict[object, Layout] = {}
+
+    def available(self) -> bool:
+        """Whether the model has a projector. The first call finds, fetches and loads it."""
+        with self._loading:
+            if not self._looked:
+                config = self._config
+                report = config.on_progress or self._weights.config.on_progress
+                path = find_projector(
+                    self._weights.source, projector=config.projector, on_progress=report
+                )
+                self._loaded, self._looked = self._load(path) if path else None, True
+        if self._closed:
+            self.close()
+            raise ClosedError("The context is closed.")
+        return self._loaded is not None
+
+    def require(self) -> None:
+        """For a command: raise unless it is `available`."""
+        if not self.available():
+            raise InputError(
+                f"{self._weights.info.path.name} reads only text.",
+                remedy="Use a vision model, such as HuggingFaceTB/SmolVLM-256M-Instruct, or name "
+                "this one's mmproj file with --projector.",
+            )
+
+    def tokens(self, image: ImageFile, salt: str) -> ImageTokens:
+        """The image's part of a prompt, once `available`. It is decoded, but not yet encoded."""
+        loaded, key = self._loaded, (salt, image.digest)
+        assert loaded
+        layout = self._layouts.get(key) or self._layout(loaded.projector, image, key)
+        count = sum(isinstance(part, ChunkShape) for part in layout)
+
+        def encode(wanted: Callable[[], bool]) -> Promise[Sequence[Floats]]:
+            return loaded.encoder.submit(Order(key, image, count, wanted))
+
+        found = ImageTokens([], {})
+        for part in layout:
+            if isinstance(part, ChunkShape):
+                self._check(part, image)
+                index = len(found.chunks)
+                content = b"%b%b%d" % (loaded.fingerprint, image.digest, index)
+                part_ids = chunk_ids(hashlib.sha256(content).digest(), part.size)
+                found.chunks[part_ids[0]] = Chunk(part, encode, index)
+                found.tokens.extend(part_ids)
+            else:
+                found.tokens.extend(part)
+        return found
+
+    def forget(self) -> None:
+        """Drop the embeddings that are kept."""
+        if self._loaded:
+            self._loaded.encoder.forget()
+
+    def close(self) -> None:
+        """Stop after the chunk in flight, and free the projector."""
+        self._closed = True
+        if self._loaded:
+            self._loaded.encoder.close()
+
+    def join(self) -> None:
+        """Wait for `close` to take effect."""
+        if self._loaded:
+            self._loaded.encoder.join()
+
+    def _load(self, path: Path) -> _Loaded:
+        info, weights = read_gguf(path), self._weights
+        digest = fingerprint(info).encode()
+        gpu = weights.placement.gpu_layers > 0
+        # mtmd fixes its threads when it loads, so it takes them all or waits.
+        threads = 1 if gpu else Claim(self._config.threads).most
+        with reserve(
+            path.name,
+            ram=0 if gpu else info.size,
+            vram=info.size if gpu else 0,
+            free_vram=free_vram(),
+            check=self._config.check_memory,
+            remedy="Lower pool_size or gpu_layers, or pass check_memory=False.",
+        ):
+            projector = Projector(path, weights.native, threads=threads, gpu=gpu)
+        claim = Claim((threads, threads))
+        encoder = ImageEncoder(projector, claim, self._cache_bytes, self._stats, shares=not gpu)
+        return _Loaded(projector, encoder, digest)
+
+    def _layout(self, projector: Projector, image: ImageFile, key: object) -> Layout:
+        # One at a time: a picture's pixels can take hundreds of megabytes.
+        with self._decoding:
+            if not (layout := self._layouts.get(key)):
+                layout = self._layouts[key] = projector.layout(*image.decoded().size)
+            if len(self._layouts) > _REMEMBERED:
+                del self._layouts[next(iter(self._layouts))]
+        return layout
+
+    def _check(self, shape: ChunkShape, image: ImageFile) -> None:
+        if not 0 < shape.size <= MAX_CHUNK:
+            raise InputError(f"The model makes {shape.size:,} tokens of {image.name}.")
+        if not shape.causal and shape.size > self._batch_size:
+            raise InputError(
+                f"The model reads the {shape.size:,} tokens of {image.name} in one batch, but a "
+                f"batch holds {self._batch_size:,}.",
+                remedy="Raise batch_size.",
+            )

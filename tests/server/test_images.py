@@ -1,0 +1,97 @@
+"""Images in the three protocols, through their own clients."""
+
+import openai
+import pytest
+
+from tests.server.conftest import KEY
+from tests.server.test_messages import connect
+from tests.support.server_process import ServerProcess
+from tests.support.tiny_vision import file_of, picture, url_of, write_pair
+
+# Its base64 is longer than any text that the context could hold.
+URL = url_of(picture(0, (160, 160)))
+SOURCE = {"type": "base64", "media_type": "image/png", "data": URL.partition(",")[2]}
+ASK = {"model": "any", "temperature": 0}
+IMAGE_TOKENS = 20 * 20 + 2
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    model = write_pair(tmp_path_factory.mktemp("seeing"), "m-rope")
+    with ServerProcess("-m", model, "--context-size", 1024, key=KEY) as server:
+        yield server
+
+
+@pytest.fixture
+def client(seeing):
+    with openai.OpenAI(base_url=f"{seeing.url}/v1", api_key=KEY, max_retries=0) as client:
+        yield client
+
+
+def user(*parts):
+    return [{"role": "user", "content": list(parts)}]
+
+
+def test_the_protocols_give_one_prompt_and_share_its_cache(seeing, client):
+    hello = {"type": "text", "text": "Hi"}
+    asked = user({"type": "image_url", "image_url": {"url": URL, "detail": "low"}}, hello)
+    chat = client.chat.completions.create(**ASK, messages=asked, max_tokens=4)
+    total, text = chat.usage.prompt_tokens, chat.choices[0].message.content
+    assert total == IMAGE_TOKENS + len("BSuser\nHiE\nSassistant\n")
+
+    asked = user({"type": "input_image", "image_url": URL}, {"type": "input_text", "text": "Hi"})
+    first = client.responses.create(**ASK, input=asked, max_output_tokens=4)
+    assert (first.output_text, first.usage.input_tokens_details.cached_tokens) == (text, total - 1)
+    then = client.responses.create(
+        **ASK, input="Ho", previous_response_id=first.id, max_output_tokens=1
+    )
+    assert then.usage.input_tokens_details.cached_tokens >= total - 1
+
+    with connect(seeing.url) as other:
+        asked = {"model": "any", "messages": user({"type": "image", "source": SOURCE}, hello)}
+        assert other.messages.count_tokens(**asked).input_tokens == total
+        reply = other.messages.create(**asked, max_tokens=4, extra_body={"temperature": 0})
+    assert (reply.content[0].text, reply.usage.cache_read_input_tokens) == (text, total - 1)
+
+
+def test_a_tools_result_may_hold_an_image(seeing, client):
+    def anthropic_count(*blocks):
+        use = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": "a", "content": list(blocks)}
+        messages = [{"role": "assistant", "content": [use]}, *user(result)]
+        with connect(seeing.url) as other:
+            return other.messages.count_tokens(model="any", messages=messages).input_tokens
+
+    def responses_count(*parts):
+        call = {"type": "function_call", "call_id": "a", "name": "look", "arguments": "{}"}
+        result = {"type": "function_call_output", "call_id": "a", "output": list(parts)}
+        response = client.responses.create(**ASK, input=[call, result], max_output_tokens=1)
+        return response.usage.input_tokens
+
+    assert anthropic_count({"type": "image", "source": SOURCE}) - anthropic_count() == IMAGE_TOKENS
+    image = {"type": "input_image", "image_url": URL}
+    assert responses_count(image) - responses_count() == IMAGE_TOKENS
+
+
+def test_no_address_is_fetched_and_no_file_opened(seeing, tmp_path):
+    (path := tmp_path / "cat.png").write_bytes(file_of(picture()))
+    for place in (str(path), path.as_uri(), f"{seeing.url}/health"):
+        parts = [
+            {"type": "image_url", "image_url": {"url": place}},
+            {"type": "input_image", "image_url": place},
+            {"type": "image", "image": place},
+            {"type": "image", "source": {"type": "url", "url": place}},
+        ]
+        for route, key in (("chat/completions", "messages"), ("responses", "input")):
+            for part in parts:
+                response = seeing.http.post(f"/v1/{route}", json={key: user(part)})
+                assert response.status_code == 400
+                assert response.json()["error"]["message"].count("[0].content[0]")
+        body = {**ASK, "max_tokens": 1, "messages": user(parts[-1])}
+        assert "fetches no address" in seeing.http.post("/v1/messages", json=body).text
+
+
+def test_a_damaged_image_is_refused_before_a_stream_begins(client):
+    asked = user({"type": "image_url", "image_url": {"url": URL[:5002]}})
+    with pytest.raises(openai.BadRequestError, match=r"content\[0\] is damaged"):
+        client.chat.completions.create(**ASK, messages=asked, stream=True)
