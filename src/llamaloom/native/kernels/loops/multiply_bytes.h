@@ -7,7 +7,8 @@
 #include "formats.h"
 
 // A block is not read in order, so weights are asked for a whole block and this far ahead.
-enum { PREFETCH_BYTES = 2048 };
+// Processors with AVX-512 do better to ask from further away, and only into their second cache.
+enum { PREFETCH_BYTES = LANES == 16 ? 8192 : 2048, PREFETCH_LOCALITY = LANES == 16 ? 2 : 3 };
 
 // The steps that are summed as integers, and the vectors of columns whose weights are held.
 INLINE int held_steps(enum format format) { return VNNI && format != Q6_K ? 8 : 4; }
@@ -85,7 +86,7 @@ INLINE void multiply_slice(enum format format, const uint8_t *block, int slice,
         // Unrolled, this loop would outgrow the cache of decoded instructions.
         __asm__("" : "+r"(column));
         UNROLLED (line, divide_up(width * share, 64))
-            __builtin_prefetch(ahead + line * 64);
+            __builtin_prefetch(ahead + line * 64, 0, PREFETCH_LOCALITY);
         UNROLLED (part, 8 / held_steps(format)) {
             struct held held;
             hold(format, block, factors, slice, 4 * part, column, &held);
