@@ -4,7 +4,7 @@
 // depth, so the tile's shape changes no result.
 #pragma once
 
-enum { TILE_ROWS = REGISTERS == 16 ? 6 : 8, PANEL_VECTORS = PANEL / LANES };
+enum { TILE_ROWS = REGISTERS == 16 ? 6 : 12, PANEL_VECTORS = PANEL / LANES };
 
 // `ahead` is where to prefetch, counted from the weights being read.
 INLINE void multiply_tile(enum format format, int rows, const half *panel, const float *const *in,
