@@ -2,6 +2,7 @@
 
 A fifth of the requests disconnect and a tenth are malformed. It exits with 1 unless every request
 is answered or refused properly, no sequence or place in the queue leaks, and memory stays flat.
+`--costly` runs the mix in `costly.py` instead.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks import costly
 from tests.support.server_process import ServerProcess
 from tests.support.tiny_models import write_model
 
@@ -65,6 +67,14 @@ class Report:
         if (growth := self.memory[-1] - self.memory[1]) > MOST_GROWTH_MIB:
             found.append(f"memory grew by {growth:.1f} MiB")
         return [*found, f"the server logged: {self.log}"] if self.log else found
+
+    def lines(self) -> list[str]:
+        """The figures."""
+        return [
+            *(f"{count:6,} {outcome}" for outcome, count in self.outcomes.most_common()),
+            f"{self.retries:6,} retries after a 429, in {self.seconds:.1f} s",
+            f"MiB after each quarter: {', '.join(f'{size:.1f}' for size in self.memory)}",
+        ]
 
 
 def run(requests: int, clients: int) -> Report:
@@ -190,12 +200,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--costly", type=float, nargs="?", const=80, metavar="SECONDS")
+    parser.add_argument("--model", help="For --costly, in place of a tiny one.")
+    parser.add_argument("--threads", type=int, default=1, help="For --costly.")
     arguments = parser.parse_args()
-    report = run(arguments.requests, arguments.clients)
-    for outcome, count in report.outcomes.most_common():
-        print(f"{count:6,} {outcome}")
-    print(f"{report.retries:6,} retries after a 429, in {report.seconds:.1f} s")
-    print("MiB after each quarter:", ", ".join(f"{size:.1f}" for size in report.memory))
+    report = (
+        costly.run(arguments.costly, arguments.model, arguments.threads)
+        if arguments.costly
+        else run(arguments.requests, arguments.clients)
+    )
+    print("\n".join(report.lines()))
     faults = report.faults()
     print("\n".join(f"FAULT: {fault}" for fault in faults) or "No faults.")
     sys.exit(bool(faults))

@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import json
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-from llamaloom.grammar.worker import compile_once
+from llamaloom.grammar.limits import COMPILE_SECONDS, LARGE_SOURCE
+from llamaloom.grammar.trial import faults_in, faults_in_child
+from llamaloom.grammar.worker import STACK_BYTES, check_wanted, compile_once
+from llamaloom.host.callers import current_caller
 
 if TYPE_CHECKING:
     from llguidance import LLParserLimits
 
+# Many optional properties, or GBNF parsed by character, take more items than the defaults.
+# The items of a step also bound how long the search for forced text holds the GIL.
+_LIMITS: dict[str, Any] = {
+    "max_items_in_row": 20_000,
+    "step_max_items": 400_000,
+    "max_lexer_states": 100_000,
+    "verbose_errors": False,
+}
 _SHORT = 2000
 _LOCATION = re.compile(r"(?:at |^)(\d+)\(\d+\): ")
 _DETAIL = re.compile(r"\n\s*(?:\d+ \||<non-verbose/>|<backtrace>).*", re.DOTALL)
@@ -21,25 +32,17 @@ def parser_limits() -> LLParserLimits:
     """The limits under which every grammar is checked and run."""
     from llguidance import LLParserLimits
 
-    # Many optional properties, or GBNF parsed by character, take more items than the defaults.
-    # The items of a step also bound how long the search for forced text holds the GIL.
-    return LLParserLimits(
-        max_items_in_row=20_000,
-        step_max_items=400_000,
-        max_lexer_states=100_000,
-        verbose_errors=False,
-    )
+    return LLParserLimits(**_LIMITS)
 
 
 def find_fault(source: str, *, located: bool = False) -> str | None:
     """Why llguidance cannot enforce all of `source`, in one line, or None if it can."""
-    from llguidance import LLMatcher
-
-    _, faults = compile_once(
-        source,
-        lambda: LLMatcher.validate_grammar_with_warnings(source, limits=parser_limits()),
-        len(source),
-    )
+    work = partial(faults_in, source, _LIMITS)
+    # A large one may take hours. A server cannot give a thread to each that a client sends.
+    if len(source) > LARGE_SOURCE and current_caller():
+        check = partial(check_wanted, source)
+        work = partial(faults_in_child, source, _LIMITS, STACK_BYTES, COMPILE_SECONDS, check)
+    faults = compile_once(source, work, len(source))
     return explain(faults[0], located=located) if faults else None
 
 

@@ -19,6 +19,8 @@ MAX_MINIMUM = 100_000
 MAX_OPTIONAL = 500
 """Optional properties of one object, or repetitions in one GBNF sequence. The cost of a
 token grows with the square of their number."""
+MAX_PATTERNS = 128
+"""`patternProperties` of one object. The time to compile grows with their fourth power."""
 MAX_DEPENDENCIES = 8
 """Optional properties of one object that others depend on. Each doubles its grammar."""
 MAX_COMPARISONS = 200_000

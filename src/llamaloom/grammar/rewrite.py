@@ -13,7 +13,7 @@ from llamaloom.errors import GrammarError
 from llamaloom.grammar import keywords
 from llamaloom.grammar.branches import declared_names, exclusions
 from llamaloom.grammar.document import Document, Schema, below, refuse
-from llamaloom.grammar.limits import MAX_DEPENDENCIES, MAX_OPTIONAL, MAX_REFERENCES
+from llamaloom.grammar.limits import MAX_DEPENDENCIES, MAX_OPTIONAL, MAX_PATTERNS, MAX_REFERENCES
 from llamaloom.grammar.recursion import DEFINITION, first_endless
 
 _IMPLIED_TYPES = {
@@ -190,6 +190,9 @@ class Rewriter:
             )
             for pattern, value in node.get("patternProperties", {}).items()
         }
+        if len(patterns) > MAX_PATTERNS:
+            limit = f"there are {len(patterns):,}, and the limit is {MAX_PATTERNS}."
+            refuse("patternProperties", path, f"{limit} Join some with |.")
         tags = [tag] if tag is not None and tag in properties else []
         required: list[str] = list(dict.fromkeys([*node.get("required", ()), *tags]))
         others = self._node(

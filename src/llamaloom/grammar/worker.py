@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -15,6 +14,7 @@ from typing import Any, TypeVar
 from llamaloom.engine.worker import on_engine_thread
 from llamaloom.errors import GrammarError, InsufficientMemoryError, OverloadedError
 from llamaloom.grammar.limits import COMPILE_SECONDS, LARGE_SOURCE, MAX_COMPILES
+from llamaloom.grammar.trial import SLOW_SECONDS, give_way
 from llamaloom.host.callers import Caller, NotYet, current_caller, stop_if_left
 from llamaloom.host.interrupts import held_interrupts
 from llamaloom.host.promise import Promise
@@ -24,8 +24,8 @@ T = TypeVar("T")
 
 # llguidance recurses once for each rule or property, and an overflow ends the process.
 # Windows allows a stack of less than 256 MiB.
-_STACK_BYTES = 255 << 20
-# After this long, work counts as slow: it gives way to other threads, and no server's thread waits.
+STACK_BYTES = 255 << 20
+# A server's thread waits no longer than this.
 _QUICK_SECONDS = 0.05
 
 
@@ -37,6 +37,7 @@ class _Task:
     deadline: float
     result: Promise[Any] = field(default_factory=Promise)
     thread: threading.Thread | None = None
+    started: float = 0.0
     # None stands for one that is no server's request, and so never leaves.
     callers: set[Caller | None] = field(default_factory=set)
 
@@ -65,15 +66,32 @@ def compile_once(key: Hashable, work: Callable[[], T], size: int = 0) -> T:
             if on_engine_thread() and not task.thread:
                 _start(task)
             _start_waiting()
-    if not _ends_within(task, _QUICK_SECONDS):
-        _give_way(task)
-        if caller and (left := task.deadline - time.monotonic()) > 0:
-            caller.awaited[key] = task
-            raise NotYet(task.result, left if task.thread else min(left, 1))
-        if not _ends_within(task, COMPILE_SECONDS):
+    while not _ends_within(task, _QUICK_SECONDS if caller else SLOW_SECONDS):
+        now = time.monotonic()
+        for other in list(_tasks.values()):
+            if other.thread and now > other.started + SLOW_SECONDS:
+                give_way(other.thread)
+        if now >= task.deadline:
             raise _too_slow() if task.thread else _too_many()
+        if caller:
+            caller.awaited[key] = task
+            young = task.thread and now <= task.started + SLOW_SECONDS
+            raise NotYet(task.result, SLOW_SECONDS if young else task.deadline - now)
     value: T = task.result.result()
     return value
+
+
+def check_wanted(key: Hashable) -> None:
+    """For work that can be stopped: raise once nobody waits for it."""
+    with _lock:
+        if time.monotonic() > _tasks[key].deadline:
+            raise _too_slow()
+        if _is_abandoned(_tasks[key]):
+            raise OverloadedError("The grammar's check was stopped.", remedy="Try again.")
+
+
+def _is_abandoned(task: _Task) -> bool:
+    return all(caller and caller.left for caller in task.callers)
 
 
 def _ends_within(task: _Task, seconds: float) -> bool:
@@ -84,7 +102,7 @@ def _ends_within(task: _Task, seconds: float) -> bool:
 
 def _drop_unwanted() -> None:
     for task in [task for task in _tasks.values() if not task.thread]:
-        if time.monotonic() > task.deadline or all(one and one.left for one in task.callers):
+        if time.monotonic() > task.deadline or _is_abandoned(task):
             del _tasks[task.key]
             task.result.fail(_too_many())
 
@@ -111,26 +129,20 @@ def _start(task: _Task) -> None:
                 _drop_unwanted()
                 _start_waiting()
 
+    task.started = time.monotonic()
     task.thread = threading.Thread(
         target=task.result.fulfil, args=[run], name="llamaloom-grammar", daemon=True
     )
     try:
-        start_with_stack(task.thread, _STACK_BYTES)
+        start_with_stack(task.thread, STACK_BYTES)
     except (RuntimeError, ValueError):
         del _tasks[task.key]
         task.result.fail(
             InsufficientMemoryError(
-                f"Compiling a grammar needs a thread with a stack of {_STACK_BYTES >> 20} MiB, "
+                f"Compiling a grammar needs a thread with a stack of {STACK_BYTES >> 20} MiB, "
                 "which the system refused. Raise the limit on address space or on threads."
             )
         )
-
-
-def _give_way(task: _Task) -> None:
-    """Only on Linux has each thread a priority of its own."""
-    if sys.platform == "linux" and task.thread and task.thread.native_id:
-        with suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, task.thread.native_id, 19)
 
 
 def _too_slow() -> GrammarError:
