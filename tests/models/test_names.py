@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamaloom.errors import InputError, ModelError
+from llamaloom.integrations.ray.resources import portable
 from llamaloom.models.cache import remove
 from llamaloom.models.names import find_source
 from llamaloom.runtime.sources import resolve
@@ -48,6 +49,12 @@ def filled(cache, hub, tmp_path, monkeypatch):
 def test_a_part_of_one_name_opens_it_with_no_network(cache, hub, part, file):
     assert resolve(part) == cache / "hub" / file
     assert hub.requests == []
+
+
+def test_other_nodes_are_given_the_whole_name():
+    given = ["135m-inst:f16", "wren-q8", "/mnt/shared/m.gguf", "Org/New"]
+    whole = ["Org/Smol-135M-Instruct:F16", "Other/Wren-GGUF/wren-Q8_0.gguf", *given[2:]]
+    assert list(map(portable, given)) == whole
 
 
 def test_a_part_of_several_names_lists_them():

@@ -14,11 +14,13 @@ from prometheus_client.parser import text_string_to_metric_families
 import llamaloom as ll
 from llamaloom.runtime.weights import Weights
 from llamaloom.server import Limits, create_app, residency
+from tests.models.conftest import cache, hub  # noqa: F401
 from tests.models.test_names import put
 from tests.server.conftest import HELLO
 from tests.server.test_clients import Call, until
 from tests.support.server_process import ServerProcess
 from tests.support.tiny_models import write_adapter, write_model
+from tests.support.tiny_vision import picture, url_of, write_pair
 
 OPTIONS = {"threads": 1, "context_size": 1024, "sequences": 2}
 TEXT = {"prompt": "Hello", "max_tokens": 8, "temperature": 0}
@@ -326,18 +328,68 @@ def test_an_adapter_is_a_model_of_its_own_on_the_same_weights(paths, tmp_path):
 def test_the_whole_cache_is_served_and_no_request_downloads(paths, files, tmp_path, monkeypatch):
     monkeypatch.setenv("LLAMALOOM_CACHE", str(tmp_path))
     monkeypatch.setattr("llamaloom.models.hub.list_files", lambda repo: pytest.fail(repo))
-    cache, weights = tmp_path / "v1", paths["a"].read_bytes()
-    put(cache, "Org/Talk", "imported/Q8_0.gguf", "imported/F16.gguf", data=weights)
-    put(cache, "Org/Vectors", "files/v.gguf", data=files["embedder"].read_bytes())
-    put(cache, "Org/Broken", "imported/Q8_0.gguf", data=b"<html>")
-    put(cache, "Org/Unfinished", "partial/model.safetensors")
+    root, weights = tmp_path / "v1", paths["a"].read_bytes()
+    put(root, "Org/Talk", "imported/Q8_0.gguf", "imported/F16.gguf", data=weights)
+    put(root, "Org/Vectors", "files/v.gguf", data=files["embedder"].read_bytes())
+    put(root, "Org/Broken", "imported/Q8_0.gguf", data=b"<html>")
+    put(root, "Org/Unfinished", "partial/model.safetensors")
     with TestClient(create_app(also="vec", all_cached=True, model_options=OPTIONS)) as http:
         names = [card["id"] for card in http.get("/v1/models").json()["data"]]
         assert names == ["Org/Vectors", "Org/Talk:F16", "Org/Talk"]
-        (cache / "hub/org/talk/imported/F16.gguf").unlink()
+        (root / "hub/org/talk/imported/F16.gguf").unlink()
         asked = {"Org/Talk": 200, "Org/Talk:Q8_0": 200, "Org/Talk:F16": 500, "Org/Talk:Q4_0": 404}
         for name, status in asked.items():
             assert http.post("/v1/completions", json={**TEXT, "model": name}).status_code == status
+
+
+def test_a_projector_is_downloaded_before_any_request(hub, tmp_path):  # noqa: F811
+    (folder := tmp_path / "pair").mkdir()
+    write_pair(folder, "tiles")
+    hub.add_folder("Org/Sight", folder)
+    app = create_app(also="Org/Sight", model_options=OPTIONS)
+    hub.requests.clear()
+    image = {"type": "image_url", "image_url": {"url": url_of(picture())}}
+    body = {"messages": [{"role": "user", "content": [image]}], "max_tokens": 1}
+    with TestClient(app) as http:
+        assert http.post("/v1/chat/completions", json=body).status_code == 200
+        assert metrics(http.get("/metrics"))["encoded_images_total"] == 1
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_clients_that_leave_at_any_moment_leave_nothing_held(run, monkeypatch, seed):
+    monkeypatch.setattr(residency, "_PATIENCE_SECONDS", 0.002)
+    rng = random.Random(seed)
+
+    async def scenario(app, http):
+        async def client():
+            for _ in range(8):
+                call = Call(app, {**TEXT, "model": rng.choice("abc"), "n": rng.choice((1, 5))})
+                if rng.random() < 0.6:
+                    await asyncio.sleep(rng.uniform(0, 0.02))
+                    await call.leave(rng.choice(("disconnect", "cancel")))
+                else:
+                    assert await call.status() == 200
+
+        await asyncio.gather(*(client() for _ in range(6)))
+        while await loaded(http):
+            await asyncio.sleep(0.005)
+
+    run(scenario, idle_seconds=0.005)
+
+
+def test_stopping_ends_the_requests_that_wait_for_room(paths, room_for_two):
+    app = create_app(also=paths, model_options=OPTIONS, limits=Limits(max_model_bytes=room_for_two))
+
+    async def main():
+        async with serving(app):
+            busy = [await stalled(app, "a"), await stalled(app, "b")]
+            waiting = Call(app, {**TEXT, "model": "c"})
+            await asyncio.sleep(0.02)
+        assert await waiting.status() == 503
+        await asyncio.gather(*(call.leave() for call in busy))
+
+    asyncio.run(main())
 
 
 def test_bad_arguments(paths, files, tmp_path):

@@ -158,8 +158,9 @@ def _registry(options: dict[str, Any], limits: Limits, on_progress: OnProgress) 
     keywords = {**shared.engine_keywords(options), "on_progress": on_progress}
     if options["cache_bytes"] is not None:
         keywords["cache_bytes"] = options["cache_bytes"]
-    # These suit one generator only.
-    own = {name: keywords.pop(name) for name in ("draft", "projector") if name in keywords}
+    # A draft model, a projector and a template suit one generator only.
+    own = dict(keywords)
+    keywords = {name: value for name, value in own.items() if name not in ("draft", "projector")}
     if options["chat_template"]:
         own["chat_template"] = options["chat_template"].read()
     more = options["also"] or options["all_cached"]
@@ -172,16 +173,15 @@ def _registry(options: dict[str, Any], limits: Limits, on_progress: OnProgress) 
     if not chosen and (more or options["embedding_model"] or options["rerank_model"]):
         del sources[Kind.GENERATOR]
     names = {Kind.GENERATOR: options["model_name"]}
-    defaults = {
-        Loadable(
-            kind, source, names.get(kind) or public_name(source), keywords | own, limits
-        ): source
-        for kind, source in sources.items()
-        if source
-    }
-    catalog = Catalog(list(defaults), keywords, limits)
-    for served, source in defaults.items() if more else ():
-        catalog.note_file(served, source)
+    defaults = [
+        Loadable(kind, one, names.get(kind) or public_name(one), own, limits, starting=True)
+        for kind, one in sources.items()
+        if one
+    ]
+    # Known by its file, a default is not served a second time.
+    for served in defaults if more else ():
+        served.fetch(on_progress)
+    catalog = Catalog(defaults, keywords, limits)
     for text in options["also"]:
         name, source = _named(text)
         catalog.add(source, name)

@@ -64,7 +64,7 @@ def _run(job: bytes, check: Callable[[], None]) -> bytes:
             child.stdin.write(job)
             while True:
                 with suppress(subprocess.TimeoutExpired):
-                    return child.communicate(timeout=_POLL_SECONDS)[0]
+                    return bytes(child.communicate(timeout=_POLL_SECONDS)[0])
                 check()
         finally:
             child.kill()

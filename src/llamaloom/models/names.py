@@ -80,7 +80,13 @@ def find_source(source: str | os.PathLike[str]) -> LocalSource | HubSource:
     return found
 
 
-def matching(part: str, names: Iterable[str]) -> list[str]:
+def spelled(source: LocalSource | HubSource) -> str:
+    """The text that names `source` in full."""
+    parts = (source.repo, source.file) if isinstance(source, HubSource) else (str(source.path),)
+    return "/".join(filter(None, parts)) + (f":{source.type}" if source.type else "")
+
+
+def _matching(part: str, names: Iterable[str]) -> list[str]:
     """The names that hold `part`, in any letter case. A whole name, or its last piece, wins."""
     wanted = part.casefold()
     holders = [name for name in names if wanted in name.casefold()]
@@ -88,7 +94,7 @@ def matching(part: str, names: Iterable[str]) -> list[str]:
     return whole or [name for name in holders if _last(name).casefold() == wanted] or holders
 
 
-def similar(text: str, names: Iterable[str]) -> list[str]:
+def _similar(text: str, names: Iterable[str]) -> list[str]:
     """The few names that `text` may be a mistyped part of, the likeliest first."""
     wanted = _letters(_last(text))[:_LONGEST]
 
@@ -114,7 +120,7 @@ def suggestions_for(source: object) -> Iterator[None]:
         hub, cached = parse_hub(source), cached_names()
         text = hub.repo if hub else split_type(source)[0]
         known = any(text.casefold() == one.owner.casefold() for one in cached)
-        close = similar(text, (one.shortest for one in cached))
+        close = _similar(text, (one.shortest for one in cached))
         if known or not close:
             raise
         remedy = f"Did you mean {' or '.join(close)}, in the cache? {error.remedy}"
@@ -125,7 +131,7 @@ def _completed(text: str) -> LocalSource | HubSource | None:
     if text.startswith((".", "~")) or os.path.isabs(text):
         return None
     (part, kind), cached = split_type(text), cached_names()
-    owners = set(matching(part, {one.public(one.owner) for one in cached}))
+    owners = set(_matching(part, {one.public(one.owner) for one in cached}))
     if fitting := [one for one in cached if one.public(one.owner) in owners]:
         typed = [one for one in fitting if kind and kind in one.source.upper()]
         if len({one.owner for one in typed or fitting}) == 1:
@@ -133,7 +139,7 @@ def _completed(text: str) -> LocalSource | HubSource | None:
                 return replace(_parsed((typed or fitting)[0].owner), type=kind)
             fitting = [one for one in fitting if one.default] or fitting
     else:
-        sources = matching(text, (one.public(one.source) for one in cached))
+        sources = _matching(text, (one.public(one.source) for one in cached))
         fitting = [one for one in cached if one.public(one.source) in sources]
     if len(fitting) > 1:
         listed = ", ".join(one.source for one in fitting[:_MOST_LISTED])

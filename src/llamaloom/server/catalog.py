@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import llamaloom as ll
@@ -14,7 +13,7 @@ from llamaloom.api.llm.llm import LLMOptions
 from llamaloom.api.model import Source
 from llamaloom.api.options import check_keywords
 from llamaloom.models.inspection import read_gguf
-from llamaloom.models.names import cached_names, find_source
+from llamaloom.models.names import cached_names, find_source, spelled
 from llamaloom.models.sources import HubSource, parse_hub
 from llamaloom.runtime.sources import resolve
 from llamaloom.server.limits import Limits
@@ -37,15 +36,9 @@ class Catalog:
         self._options = check_keywords(options, LLMOptions)
         self._on_progress = self._options.pop("on_progress", None)
         self._limits = limits
-        if isinstance(draft := self._options.get("draft"), str | os.PathLike):
-            self._options["draft"] = resolve(draft, on_progress=self._on_progress)
         self._others: list[Served[Any]] = []
         self._aliases: dict[str, Served[Any]] = {}
         self._files = {one.path.resolve(): one for one in defaults if one.path}
-
-    def note_file(self, served: Served[Any], source: Source) -> None:
-        """Find the file of a default that is not open yet, so that it is not served twice."""
-        self._files.setdefault(resolve(source, on_progress=self._on_progress).resolve(), served)
 
     def add(self, given: Source | Engine, name: str | None = None) -> None:
         """Serve an engine, or a source, which is downloaded now and loaded on request."""
@@ -53,15 +46,14 @@ class Catalog:
             if isinstance(given, engine):
                 return self._add(Served(kind, given, name, self._limits))
         assert not isinstance(given, Engine)
-        path = resolve(given, on_progress=self._on_progress)
-        return self._add_file(path, name or public_name(given), [])
+        return self._add_source(given, name or public_name(given), [])
 
     def add_cached(self) -> None:
         """Serve every whole model in the cache, under the source that opens it."""
         for cached in cached_names():
             name, longer = map(printable, map(cached.public, (cached.shortest, cached.source)))
             try:
-                self._add_file(cached.path, name, [longer])
+                self._add_source(cached.path, name, [longer])
             except (ll.ModelError, ll.InputError) as error:
                 _logger.warning("%s is left out: %s", name, error.cause)
 
@@ -89,12 +81,14 @@ class Catalog:
     def _models(self) -> list[Served[Any]]:
         return [*self._defaults, *self._others]
 
-    def _add_file(self, path: Path, name: str, aliases: list[str]) -> None:
+    def _add_source(self, source: Source, name: str, aliases: list[str]) -> None:
+        path = resolve(source, on_progress=self._on_progress)
         if (served := self._files.get(path.resolve())) is None:
             info = read_gguf(path)
-            served = Loadable(kind_of(info), path, name, self._options, self._limits, info)
-            self._add(served)
-            self._files[path.resolve()] = served
+            served = added = Loadable(kind_of(info), source, name, self._options, self._limits)
+            added.fetch(self._on_progress, info)
+            self._add(added)
+            self._files[path.resolve()] = added
         elif name != served.name:
             self._check_free(name, served)
         for alias in (name, *aliases):
@@ -128,11 +122,5 @@ def public_name(source: Source) -> str:
     """A repository goes by its name, and a file by its stem. Clients never see a path."""
     found = find_source(source)
     if isinstance(found, HubSource):
-        if isinstance(source, str) and parse_hub(source):
-            return source
-        return "/".join(filter(None, (found.repo, found.file))) + _tag(found.type)
-    return printable(found.path.name + _tag(found.type) if found.path.is_dir() else found.path.stem)
-
-
-def _tag(kind: str | None) -> str:
-    return f":{kind}" if kind else ""
+        return source if isinstance(source, str) and parse_hub(source) else spelled(found)
+    return printable(os.path.basename(spelled(found)) if found.path.is_dir() else found.path.stem)

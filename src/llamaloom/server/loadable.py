@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import math
+import os
+import threading
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,8 @@ from llamaloom.api.model import LoadOptions, Source
 from llamaloom.models.inspection import GGUFInfo, read_gguf
 from llamaloom.models.layers import memory_kind
 from llamaloom.models.memory import estimate
+from llamaloom.models.progress import OnProgress
+from llamaloom.models.projectors import find_projector
 from llamaloom.runtime.config import ContextConfig
 from llamaloom.runtime.planning import USEFUL_CONTEXT, Placement
 from llamaloom.runtime.sources import resolve
@@ -28,6 +33,8 @@ _ENCODER_CELLS = 512
 # llama.cpp's codes for mean, first-token and last-token pooling, and for a classifier.
 _POOLINGS, _RANK = (1, 2, 3), 4
 
+_logger = logging.getLogger("llamaloom")
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -39,10 +46,7 @@ class Facts:
 
 
 class Loadable(Served[Any]):
-    """`Residency` decides when it is opened and closed.
-
-    One without `facts` is opened as the server starts, when its source may be downloaded.
-    """
+    """`Residency` decides when it is opened and closed. One that is `starting` comes first."""
 
     def __init__(
         self,
@@ -51,12 +55,14 @@ class Loadable(Served[Any]):
         name: str | None,
         options: Mapping[str, Any],
         limits: Limits,
-        info: GGUFInfo | None = None,
+        *,
+        starting: bool = False,
     ) -> None:
         super().__init__(kind, None, name, limits)
         generates = kind is Kind.GENERATOR
         self.options = {k: v for k, v in options.items() if generates or k in _FOR_EVERY_KIND}
-        self.facts = self._facts(info) if info else None
+        self.starting = starting
+        self.facts: Facts | None = None
         self.loads = 0
         self._source = source
         self._past: Counter[str] = Counter()
@@ -75,7 +81,7 @@ class Loadable(Served[Any]):
         return self.facts.max_length if self.facts and not self.loaded else super().max_length
 
     def check_ready(self) -> None:
-        if self.facts is None:
+        if self.starting:
             raise still_loading(self.kind)
 
     def counts(self) -> Counter[str]:
@@ -83,22 +89,30 @@ class Loadable(Served[Any]):
         counts.update(self._past)
         return counts
 
+    def fetch(self, on_progress: OnProgress | None, info: GGUFInfo | None = None) -> None:
+        """Download all that it may need. From then on it is opened by paths, which cannot."""
+        info = info or read_gguf(resolve(self._source, on_progress=on_progress))
+        facts, options = self._facts(info), self.options
+        if isinstance(draft := options.get("draft"), str | os.PathLike):
+            options["draft"] = resolve(draft, on_progress=on_progress)
+        if self.kind is Kind.GENERATOR and (projector := self._projector(facts, on_progress)):
+            facts = replace(facts, need=facts.need + projector.stat().st_size)
+        self.facts = facts
+
     async def open(self) -> None:
-        """Load it. Given a path, that can start no download."""
-        self.held = engine = ENGINES[self.kind](self.path or self._source, **self.options)
+        """Load it."""
+        if self.facts is None:
+            await self._fetch_until_cancelled()
+        assert self.path
+        self.held = engine = ENGINES[self.kind](self.path, **self.options)
         try:
             await engine
         except BaseException:
             self.held = None
             raise
-        self.loads += 1
+        self.loads, self.starting = self.loads + 1, False
         # Progress is for the terminal, while the server starts.
         self.options.pop("on_progress", None)
-        if self.facts is None:
-            if draft := self.options.get("draft"):
-                self.options["draft"] = await asyncio.to_thread(resolve, draft)
-            info = await asyncio.to_thread(read_gguf, engine.model.info.path)
-            self.facts = self._facts(info)
 
     async def close(self) -> None:
         """Free it, or cancel its load."""
@@ -106,6 +120,34 @@ class Loadable(Served[Any]):
         engine, self._past, self.held = self.held, self.counts(), None
         if engine is not None:
             await engine.close()
+
+    async def _fetch_until_cancelled(self) -> None:
+        over, on_progress = threading.Event(), self.options.get("on_progress")
+
+        def report(progress: ll.Progress) -> None:
+            if over.is_set():
+                raise ll.ClosedError("Loading was cancelled.")
+            if on_progress:
+                on_progress(progress)
+
+        try:
+            await asyncio.to_thread(self.fetch, report)
+        finally:
+            over.set()
+
+    def _projector(self, facts: Facts, on_progress: OnProgress | None) -> Path | None:
+        named = self.options.get("projector")
+        try:
+            found = find_projector(self._source, projector=named, on_progress=on_progress)
+            # One that is named loads at once, so it is named only if the path does not lead to it.
+            if found and (named or find_projector(facts.path) != found):
+                self.options["projector"] = found
+        except ll.ModelError as error:
+            if named:
+                raise
+            _logger.warning("%s may not read images: %s", self.name, error)
+            return None
+        return found
 
     def _facts(self, info: GGUFInfo) -> Facts:
         trained = info.get("context_length") or USEFUL_CONTEXT

@@ -32,6 +32,7 @@ _COUNTERS = {
         "computed_tokens": ("computed_tokens", "Rows in the model's batches."),
         "draft_proposed_tokens": ("draft_proposed", "Tokens drafted."),
         "draft_accepted_tokens": ("draft_accepted", "Drafted tokens that were right."),
+        "encoded_images": ("encoded_images", "Images encoded."),
         "steps": ("steps", "Batches run."),
         "pauses": ("pauses", "Generations put aside for lack of room."),
         "busy_seconds": ("busy_seconds", "Time that the engine has worked."),

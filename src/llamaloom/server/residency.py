@@ -57,7 +57,7 @@ class Residency:
         """Open the models that the server starts with."""
         self._stopped = False
         for model, state in self._states.items():
-            if model.facts is None:
+            if model.starting:
                 state.has_room = True
                 await model.open()
                 self._used(state)
@@ -212,7 +212,7 @@ class Residency:
 
 
 def _is_idle(state: _State) -> bool:
-    return state.has_room and state.model.facts is not None and not (state.users or state.loading)
+    return state.has_room and not (state.users or state.loading or state.model.starting)
 
 
 def _spawn(work: Coroutine[Any, Any, None]) -> asyncio.Future[None]:

@@ -67,8 +67,8 @@ class RayJob:
     def __init__(
         self, task: Task, source: str, engine: Mapping[str, Any], *, workers: int | None = None
     ) -> None:
-        draft = {"draft": portable(engine["draft"])} if "draft" in engine else {}
-        self._recipe = _Recipe(portable(source), {**engine, **draft}, task)
+        more = {name: portable(engine[name]) for name in ("draft", "projector") if name in engine}
+        self._recipe = _Recipe(portable(source), {**engine, **more}, task)
         self.pool: Pool = plan_pool(
             cluster_nodes(),
             workers=workers,

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from llamaloom.errors import InputError
+from llamaloom.errors import Error, InputError
 from llamaloom.host.cpus import usable_cpus
-from llamaloom.models.sources import source_text, split_type
+from llamaloom.models.names import find_source, spelled
+from llamaloom.models.sources import parse_hub, source_text, split_type
 from llamaloom.native.devices import gpus
 
 
@@ -31,9 +33,13 @@ class Pool:
 
 
 def portable(source: str | os.PathLike[str]) -> str:
-    """`source` with a relative path made absolute, since an actor has another working folder."""
+    """`source` in full, since an actor has another working folder and perhaps another cache."""
     text = source_text(source)
     here = os.path.exists(text) or os.path.isdir(split_type(text)[0])
+    if not here and parse_hub(text) is None:
+        # What is no part of a cached name may be a path on the other nodes.
+        with suppress(Error):
+            return spelled(find_source(text))
     return os.path.abspath(text) if here else text
 
 

@@ -63,8 +63,9 @@ def read_settings(args: Any) -> Settings:
     if settings.max_replicas is not None:
         checks.integer("max_replicas", settings.max_replicas, settings.replicas)
     options = check_keywords(settings.options, LLMOptions)
-    if isinstance(options.get("draft"), str | os.PathLike):
-        options["draft"] = portable(options["draft"])
+    for name in ("draft", "projector"):
+        if isinstance(options.get(name), str | os.PathLike):
+            options[name] = portable(options[name])
     return settings.model_copy(update={"options": options})
 
 
