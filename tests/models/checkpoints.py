@@ -4,7 +4,16 @@ import json
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
 TEXTS = [
     "The weaver's shuttle crossed the loom 12345 times, and she'd counted them all.",
@@ -13,10 +22,26 @@ TEXTS = [
     "def add(a, b):\n    return a + b  # 3.14159",
     "I'M SHOUTING... isn't it?!",
 ]
+SCRIPTS = [
+    "The fishermen mend their nets beside the sea.",
+    "어부들은 바다 옆에서 그물을 고칩니다.",
+    "मछुआरे समुद्र के किनारे अपने जाल ठीक करते हैं।",
+    "يصلح الصيادون شباكهم بجانب البحر.",
+    "Рыбаки чинят сети у моря.",
+    "漁師たちは海辺で網を繕っている。",
+    "ชาวประมงซ่อมอวนอยู่ริมทะเล",
+    "Οι ψαράδες μπαλώνουν τα δίχτυα τους.",
+]
 VOCAB_SIZE = 384
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_ENDING = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_CASED = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+%s"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*%s"
+    r"|\p{N}%s| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
 
@@ -24,8 +49,10 @@ def make_tokenizer(style="gpt2"):
     """A tokenizer of one family's structure, trained on `TEXTS`."""
     if style == "bert":
         return _word_piece()
-    if style == "sentencepiece":
-        return _sentence_piece()
+    if style == "unigram":
+        return _unigram()
+    if style in ("sentencepiece", "mistral", "phi3", "gemma"):
+        return _sentence_piece(style)
     plain = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     words = pre_tokenizers.ByteLevel(add_prefix_space=False)
     steps = {
@@ -33,8 +60,13 @@ def make_tokenizer(style="gpt2"):
         "smollm": [pre_tokenizers.Digits(individual_digits=True), words],
         "llama3": [pre_tokenizers.Split(Regex(_WORDS % "{1,3}"), "isolated"), plain],
         "qwen": [pre_tokenizers.Split(Regex(_WORDS % ""), "isolated"), plain],
+        "tekken": [pre_tokenizers.Split(Regex(_CASED % ("", "", "")), "isolated"), plain],
+        "phi4": [
+            pre_tokenizers.Split(Regex(_CASED % (_ENDING, _ENDING, "{1,3}")), "removed", True),
+            plain,
+        ],
     }
-    tokenizer = Tokenizer(models.BPE(ignore_merges=style == "llama3"))
+    tokenizer = Tokenizer(models.BPE(ignore_merges=style in ("llama3", "tekken")))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps[style])
     if style == "qwen":
         tokenizer.normalizer = normalizers.NFC()
@@ -58,12 +90,27 @@ def _word_piece():
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]
     trainer = trainers.WordPieceTrainer(vocab_size=150, special_tokens=special, show_progress=False)
-    tokenizer.train_from_iterator(TEXTS, trainer)
+    tokenizer.train_from_iterator([*TEXTS, *SCRIPTS[1:3]], trainer)
     tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     return tokenizer
 
 
-def _sentence_piece():
+def _unigram():
+    tokenizer = Tokenizer(models.Unigram())
+    tokenizer.normalizer = normalizers.NFKC()
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    special = ["<s>", "<pad>", "</s>", "<unk>"]
+    trainer = trainers.UnigramTrainer(
+        vocab_size=150, special_tokens=special, unk_token="<unk>", show_progress=False
+    )
+    tokenizer.train_from_iterator([*TEXTS, "< s > /"], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A </s>", "<s> $A </s> </s> $B </s>", [("<s>", 0), ("</s>", 2)]
+    )
+    return tokenizer
+
+
+def _sentence_piece(style):
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=True))
     steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
     tokenizer.normalizer = normalizers.Sequence(steps)
@@ -74,7 +121,16 @@ def _sentence_piece():
     tokenizer.train_from_iterator(TEXTS[:1], trainer)
     described = json.loads(tokenizer.to_str())
     described["added_tokens"] = described["added_tokens"][:3]
-    return Tokenizer.from_str(json.dumps(described))
+    described["added_tokens"][2]["rstrip"] = style == "phi3"
+    tokenizer = Tokenizer.from_str(json.dumps(described))
+    if style == "mistral":
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    if style == "gemma":
+        tokenizer.normalizer = steps[1]
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+        tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("▁▁", "\n\n")])
+    return tokenizer
 
 
 def write_llama(folder, *, width=64, layers=2, vocab_size=VOCAB_SIZE, style="gpt2", shards=1):

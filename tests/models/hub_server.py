@@ -49,7 +49,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
         token = self.headers.get("Authorization", "").removeprefix("Bearer ") or None
         hub.requests.append(Request(self.command, path, self.headers.get("Range"), token))
-        repo, _, name = path.removeprefix("/api/models")[1:].partition("/resolve/main/")
+        at_main = path.removeprefix("/api/models")[1:].replace("c" * 40, "main")
+        repo, _, name = at_main.partition("/resolve/main/")
         files = hub.repos.get(repo)
         if hub.token and token != hub.token:
             self._reply(401)

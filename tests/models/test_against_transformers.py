@@ -1,22 +1,30 @@
 """Each architecture's import, on tiny random models, against transformers."""
 
 import copy
+import json
 from contextlib import closing
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
+import llamaloom as ll
+from llamaloom.errors import ModelError
+from llamaloom.models.cache import cached_models
 from llamaloom.models.inspection import read_gguf
+from llamaloom.models.projectors import find_projector
 from llamaloom.native.encoder import EncoderParams, NativeEncoder, Piece
 from llamaloom.native.model import NativeModel
+from llamaloom.native.projector import Projector
 from llamaloom.runtime.sources import resolve
-from tests.models.checkpoints import VOCAB_SIZE, add_pooling, make_tokenizer
+from tests.models.checkpoints import VOCAB_SIZE, add_pooling, edit_json, make_tokenizer
 from tests.models.logprobs import log_probabilities
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 TOKENS = np.random.default_rng(0).integers(4, 150, 96).tolist()
+IDS = {"vocab_size": VOCAB_SIZE, "bos_token_id": 0, "eos_token_id": 1}
 SHAPE = {
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -82,14 +90,14 @@ def build(folder, head, family, settings, *, dtype=torch.float32, shard_size="1G
     """Save a random model, and return it in float32 with the weights as they were saved."""
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    ids = {"vocab_size": VOCAB_SIZE, "bos_token_id": 0, "eos_token_id": 1}
-    config = transformers.AutoConfig.for_model(family, **ids, **copy.deepcopy(settings))
+    config = transformers.AutoConfig.for_model(family, **IDS, **copy.deepcopy(settings))
     model = getattr(transformers, f"AutoModel{head}").from_config(config).eval()
     # Fresh weights are so small, and biases and norms so even, that a mix-up would not show.
     for parameter in model.requires_grad_(False).parameters():
-        parameter += torch.randn_like(parameter) * 0.8 / config.hidden_size**0.5
+        parameter += torch.randn_like(parameter) * 0.8 / config.get_text_config().hidden_size ** 0.5
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
-    make_tokenizer("bert" if family == "bert" else "gpt2").save(str(folder / "tokenizer.json"))
+    style = {"bert": "bert", "xlm-roberta": "unigram"}.get(family, "gpt2")
+    make_tokenizer(style).save(str(folder / "tokenizer.json"))
     return model.float()
 
 
@@ -174,3 +182,102 @@ def test_other_cross_encoders_keep_their_heads(cache, tmp_path, family, settings
     model = build(tmp_path / "m", "ForSequenceClassification", family, settings)
     expected = model(torch.tensor([TOKENS])).logits.numpy()
     np.testing.assert_allclose(encode(resolve(tmp_path / "m"), rank=True), expected, atol=0.005)
+
+
+def test_an_xlm_roberta_reranker_frames_a_pair_as_its_tokenizer_does(cache, tmp_path):
+    settings = {**SHAPE, "num_labels": 1, "type_vocab_size": 1}
+    model = build(tmp_path / "m", "ForSequenceClassification", "xlm-roberta", settings)
+    pair = "the loom", "she counted 日本語"
+    ids = Tokenizer.from_file(str(tmp_path / "m/tokenizer.json")).encode(*pair).ids
+    with ll.Reranker(tmp_path / "m") as reranker:
+        (ranked,) = reranker.rerank(pair[0], pair[1:])
+    assert ranked.token_count == len(ids)
+    assert ranked.logit == pytest.approx(model(torch.tensor([ids])).logits.item(), abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("head", "settings"),
+    [
+        ("ForCausalLM", {"tie_word_embeddings": True}),
+        ("ForCausalLM", {"tie_word_embeddings": False}),
+        ("ForSequenceClassification", {"num_labels": 1, "pad_token_id": 0}),
+    ],
+)
+def test_qwen3s_reranker_scores_yes_against_no(cache, tmp_path, head, settings):
+    folder = tmp_path / "Qwen3-Reranker-tiny"
+    model = build(folder, head, "qwen3", {**GROUPED, **settings, "max_position_embeddings": 512})
+    described = json.loads((folder / "tokenizer.json").read_bytes())
+    vocab = described["model"]["vocab"]
+    vocab |= {"yes": len(vocab), "no": len(vocab) + 1}
+    edit_json(folder / "tokenizer.json", **described)
+    with ll.Reranker(folder) as reranker:
+        (ranked,) = reranker.rerank("the loom", ["a shuttle"])
+    template = read_gguf(resolve(folder)).metadata["tokenizer.chat_template.rerank"]
+    text = template.format(query="the loom", document="a shuttle")
+    ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    logits = model(torch.tensor([ids])).logits[0]
+    odds = logits[-1, vocab["yes"]] - logits[-1, vocab["no"]] if head == "ForCausalLM" else logits
+    assert (ranked.token_count, ranked.logit) == (len(ids), pytest.approx(odds.item(), abs=0.01))
+    if head == "ForCausalLM":
+        assert difference(model, folder).max() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("idefics3", {"scale_factor": 2, "text_config": {**IDS, **PHI, "model_type": "llama"}}),
+        ("gemma3", {"mm_tokens_per_image": 4, "text_config": {**IDS, **GEMMA}}),
+    ],
+)
+def test_a_model_that_reads_images_gives_both_files(cache, tmp_path, family, settings):
+    vision = {**SHAPE, "hidden_size": 32, "image_size": 32, "patch_size": 8}
+    folder, mean, deviation = tmp_path / "m", [0.4, 0.5, 0.6], [0.3, 0.2, 0.1]
+    model = build(folder, "ForImageTextToText", family, {**settings, "vision_config": vision})
+    processing = {"image_mean": mean, "image_std": deviation, "size": {"longest_edge": 32}}
+    edit_json(folder / "preprocessor_config.json", **processing)
+    source = f"{folder}:F16"
+    assert difference(model, source).max() < 0.02
+
+    pixels = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
+    given = torch.tensor((pixels / 255 - mean) / deviation).float().permute(2, 0, 1)[None]
+    given = given[None] if family == "idefics3" else given
+    expected = model.model.get_image_features(given).pooler_output[0].reshape(4, -1).numpy()
+    with (
+        closing(NativeModel(resolve(source))) as text,
+        closing(Projector(find_projector(source), text, threads=1, gpu=False)) as projector,
+    ):
+        *_, found = projector.encode((32, 32), pixels.tobytes(), 0)
+    np.testing.assert_allclose(found, expected, atol=0.02)
+
+    assert find_projector(resolve(source)) == find_projector(source)
+    (listed,) = cached_models()
+    assert listed.paths == (resolve(source), find_projector(source))
+
+
+def save_for_pytorch(model, folder):
+    (folder / "model.safetensors").unlink()
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_pytorch_file_gives_the_same_model_as_safetensors(hub, tmp_path, dtype):
+    model = build(tmp_path / "m", "", "xlm-roberta", SHAPE, dtype=dtype)
+    expected = resolve(tmp_path / "m").read_bytes()
+    save_for_pytorch(model.to(dtype), tmp_path / "m")
+    hub.add_folder("org/m", tmp_path / "m")
+    assert resolve("org/m").read_bytes() == expected
+
+
+def test_a_pytorch_file_with_more_than_plain_tensors_is_refused(cache, tmp_path):
+    model = build(tmp_path / "m", "", "bert", SHAPE)
+    save_for_pytorch(model, tmp_path / "m")
+    path = tmp_path / "m/pytorch_model.bin"
+    for save, cause in [
+        (lambda: path.write_bytes(path.read_bytes()[:-99]), "is damaged"),
+        (lambda: torch.save(model, path), r"names transformers\..*BertModel"),
+        (lambda: torch.save({"a": torch.ones(2, 3).T}, path), "not contiguous"),
+        (lambda: torch.save({}, path, _use_new_zipfile_serialization=False), "before 1.6"),
+    ]:
+        save()
+        with pytest.raises(ModelError, match=cause):
+            resolve(tmp_path / "m")

@@ -204,3 +204,41 @@ def test_a_cancelled_import_keeps_the_downloaded_weights(hub, folder):
         resolve("org/repo", on_progress=stop_import)
     assert resolve("org/repo").is_file()
     assert len(hub.transfers(".safetensors")) == 1
+
+
+@pytest.fixture
+def large(hub, gguf_bytes, monkeypatch):
+    """A model that counts as too large for plain HTTP, though not in the library's own process."""
+    monkeypatch.setattr(constants, "MAX_HTTP_DOWNLOAD_SIZE", 1000)
+    hub.repos["org/large"] = {"a/large.gguf": gguf_bytes}
+    return "org/large"
+
+
+def test_a_large_file_comes_through_the_hub_library(hub, cache, large, gguf_bytes):
+    reports = []
+    assert resolve(large, on_progress=reports.append).read_bytes() == gguf_bytes
+    # Only the library asks for a file by its commit.
+    assert [request.path for request in hub.transfers()] == [
+        f"/org/large/resolve/{'c' * 40}/a/large.gguf"
+    ]
+    assert reports[-1].fraction == 1
+    assert not list(cache.rglob("transfer"))
+
+
+def test_the_hub_librarys_transfer_can_fail_or_be_cancelled(hub, cache, large):
+    def cancel(progress):
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        resolve(large, on_progress=cancel)
+    hub.faults = [{"status": 403}]
+    with pytest.raises(ModelError, match=r"too large for plain HTTP.*hf_xet"):
+        resolve(large)
+    assert not [*cache.rglob("transfer"), *cache.rglob("*.gguf")]
+
+
+def test_the_default_that_the_first_release_fetched_still_opens_offline(hub, gguf_bytes):
+    hub.repos["org/m"] = dict.fromkeys(["m-BF16.gguf", "m-UD-Q4_K_XL.gguf"], gguf_bytes)
+    fetched = resolve("org/m:BF16")
+    hub.requests.clear()
+    assert (resolve("org/m"), hub.requests) == (fetched, [])

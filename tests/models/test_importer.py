@@ -9,14 +9,11 @@ from safetensors.numpy import load_file
 
 from llamaloom.errors import ModelError
 from llamaloom.models.inspection import read_gguf
-from llamaloom.native.model import NativeModel
 from llamaloom.runtime.sources import resolve
 from tests.models.checkpoints import (
-    TEXTS,
     add_pooling,
     edit_json,
     edit_weights,
-    make_tokenizer,
     write_llama,
 )
 from tests.models.test_inspection import LFS
@@ -83,18 +80,6 @@ for source in sys.argv[1:]:
     assert (int(after) - int(before)) * 1024 < 2.5 * largest
 
 
-@pytest.mark.parametrize("style", ["gpt2", "smollm", "llama3", "qwen", "sentencepiece", "bert"])
-def test_each_kind_of_tokenizer_gives_the_ids_of_its_tokenizer_json(cache, tmp_path, style):
-    folder = write_llama(tmp_path / "m", style=style)
-    tokenizer = make_tokenizer(style).from_file(str(folder / "tokenizer.json"))
-    model = NativeModel(resolve(folder), vocab_only=True)
-    for text in [*TEXTS, "unseen words, 9876 ∑"]:
-        expected = tokenizer.encode(text, add_special_tokens=False).ids
-        assert model.vocabulary.tokenize(text) == expected, text
-    assert model.vocabulary.adds_bos == (style in ("llama3", "bert"))
-    model.close()
-
-
 def test_end_tokens_and_templates_are_kept(folder):
     edit_json(folder / "generation_config.json", eos_token_id=[2, 1, 40, 41])
     templates = [{"name": "default", "template": "A"}, {"name": "tool_use", "template": "B"}]
@@ -157,7 +142,14 @@ def content(name, data):
         (config(vocab_size=300), "vocab_size is 300"),
         (tokenizer(pre_tokenizer={"type": "Whitespace"}), "pre-tokenizer.*Whitespace.*GGUF"),
         (tokenizer(normalizer={"type": "Lowercase"}), "pre-tokenizer.*Lowercase"),
-        (tokenizer(model={"type": "Unigram"}), "Unigram tokenizer"),
+        (tokenizer(model={"type": "WordLevel"}), "WordLevel tokenizer"),
+        (config(is_causal=False), "is_causal=False.*Choose another model"),
+        (
+            config(model_type="mpnet", architectures=["MPNetModel"]),
+            "known to run it. Choose another",
+        ),
+        (config(model_type="mixtral", architectures=["MixtralForCausalLM"]), "Use a GGUF"),
+        (config(model_type="bert", architectures=["BertForTokenClassification"]), "no such head"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "no tokenizer.json"),
         (lambda folder: (folder / "model.safetensors").unlink(), "neither GGUF files nor"),
         (lambda folder: add_pooling(folder, "max_tokens"), "pooling, max_tokens,"),
@@ -187,6 +179,31 @@ def test_what_cannot_be_imported_is_refused_by_name(folder, cache, change, cause
     assert [*cache.rglob("*.gguf"), *cache.rglob("*.tmp")] == []
 
 
+@pytest.mark.parametrize(("window", "expected"), [(64, 64), (None, 512)])
+def test_a_window_that_llama_cpp_ignores_bounds_the_context(folder, window, expected):
+    changes = {"model_type": "mistral", "architectures": [], "num_key_value_heads": 2}
+    edit_json(folder / "config.json", sliding_window=window, **changes)
+    assert imported(folder).get("context_length") == expected
+
+
 def test_an_unknown_type_lists_the_known_ones(folder):
     with pytest.raises(ModelError, match=r"cannot be imported as Q2_K. Choose one of F32, F16"):
         resolve(f"{folder}:Q2_K")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_decoder_embedder_takes_no_memory_for_logits(cache, tmp_path):
+    folder = write_llama(tmp_path / "m", width=32, vocab_size=152_000)
+    add_pooling(folder, "lasttoken")
+    script = """
+import re, sys, llamaloom as ll
+def peak():
+    print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+with ll.Model(sys.argv[1]) as model:
+    peak()
+    with ll.Embedder(model, threads=1) as embedder:
+        embedder.embed([[5] * 256])
+    peak()
+"""
+    before, after = subprocess.check_output([sys.executable, "-c", script, resolve(folder)]).split()
+    assert (int(after) - int(before)) * 1024 < 20 << 20

@@ -66,7 +66,9 @@ def test_texts_give_the_tokens_that_ship_with_the_vocabulary(name):
 
 @pytest.mark.parametrize("name", VOCABULARIES)
 def test_200_000_repeats_tokenize_on_the_main_thread_and_on_a_worker(name):
-    assert repeats_that_come_back(vocabulary_file(name), 200_000, "q") == [200_000]
+    # To WordPiece, a word of over 100 characters is one unknown token.
+    expected = 0 if name == "bert-bge" else 200_000
+    assert repeats_that_come_back(vocabulary_file(name), 200_000, "q") == [expected]
 
 
 @pytest.mark.parametrize(

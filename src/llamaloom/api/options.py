@@ -60,6 +60,7 @@ class EvaluateOptions(SamplingOptions, FeedOptions, total=False):
 class GenerateOptions(EvaluateOptions, total=False):
     """What every generation takes."""
 
+    recommended_sampling: bool | None
     max_tokens: int | None
     stop: str | Sequence[str] | None
     logprobs: int | bool | None

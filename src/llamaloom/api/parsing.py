@@ -20,6 +20,7 @@ from llamaloom.engine.speculation.drafters import Speculate, checked_speculate
 from llamaloom.errors import InputError
 from llamaloom.grammar import Grammar
 from llamaloom.grammar.request import from_keywords
+from llamaloom.models.recommendations import recommended_sampling
 from llamaloom.native.vocabulary import NativeVocabulary
 from llamaloom.runtime.runtime import Runtime
 
@@ -60,6 +61,8 @@ def read_request(
 ) -> RequestConfig:
     """The keywords of a generation, over the defaults in `base`."""
     vocabulary = runtime.vocabulary
+    if checks.flag("recommended_sampling", options.get("recommended_sampling", False)):
+        options = {**recommended_sampling(runtime.weights.gguf.metadata), **options}
     generation = parse(
         base.generation,
         options,

@@ -20,6 +20,7 @@ from llamaloom.host.sizes import format_bytes
 from llamaloom.models.inspection import GGUFInfo, read_gguf
 from llamaloom.models.layers import memory_kind, setting
 from llamaloom.models.memory import CACHE_TYPES, MemoryEstimate, estimate
+from llamaloom.models.recommendations import recommended_sampling
 from llamaloom.native.kernels.choice import Choice, installed
 from llamaloom.native.kernels.device import is_packed
 from llamaloom.runtime.sources import resolve
@@ -86,6 +87,7 @@ def _echo_json(info: GGUFInfo, needs: dict[int, MemoryEstimate], kernels: str) -
         "bytes": info.size,
         "bytes_by_type": _bytes_by_type(info),
         "cpu_kernels": kernels,
+        "recommended_sampling": recommended_sampling(info.metadata),
         "estimates": [{"context_size": size, **asdict(need)} for size, need in needs.items()],
         "metadata": {key: _json_safe(value) for key, value in info.metadata.items()},
         "array_lengths": info.array_lengths,
@@ -102,7 +104,12 @@ def _echo_text(info: GGUFInfo, needs: dict[int, MemoryEstimate], kernels: str) -
         ("Weights", f"{format_bytes(info.size)} ({types})" if types else "none"),
         ("Vocabulary", f"{info.vocab_size:,} tokens"),
     ]
-    of_a_model = [("State", memory_kind(info)), ("Kernels on a CPU", kernels)]
+    sampling = ", ".join(f"{k}={v}" for k, v in recommended_sampling(info.metadata).items())
+    of_a_model = [
+        ("State", memory_kind(info)),
+        ("Kernels on a CPU", kernels),
+        ("Recommended sampling", sampling or "none given"),
+    ]
     echo_columns(summary + of_a_model if needs else summary)
     click.echo("\nMetadata")
     keys = sorted({*info.metadata, *info.array_lengths} - {_TEMPLATE})

@@ -80,6 +80,11 @@ def engine_options(command: _Command) -> _Command:
 def sampling_options(command: _Command) -> _Command:
     """Add the sampling options. `sampling_keywords` collects them."""
     command = click.option("--stop", multiple=True, help="Stop at this text. Repeatable.")(command)
+    command = click.option(
+        "--recommended-sampling",
+        is_flag=True,
+        help="Sample as the model's makers recommend, but for the options that you give.",
+    )(command)
     return _add(command, _SAMPLING)
 
 
@@ -97,4 +102,6 @@ def load_keywords(options: Mapping[str, Any], names: Iterable[str]) -> dict[str,
 def sampling_keywords(options: dict[str, Any]) -> dict[str, Any]:
     """The sampling options that the user gave."""
     given = {name: options[name] for name in _SAMPLING if options[name] is not None}
+    if options["recommended_sampling"]:
+        given["recommended_sampling"] = True
     return {**given, "stop": list(options["stop"])} if options["stop"] else given

@@ -7,13 +7,15 @@ import click
 from llamaloom.cli.options import model_option
 from llamaloom.cli.progress import progress_bars
 from llamaloom.models.inspection import read_gguf
+from llamaloom.models.projectors import find_projector
 from llamaloom.runtime.sources import resolve
 
 
 @click.command()
 @click.argument("sources", metavar="[SOURCE]...", nargs=-1)
 @model_option
-def command(sources: tuple[str, ...], source: str) -> None:
+@click.option("--with-projector", is_flag=True, help="Also get the file that images need.")
+def command(sources: tuple[str, ...], source: str, with_projector: bool) -> None:
     """Download each SOURCE into the cache, import it if need be, and print its GGUF's path.
 
     A SOURCE is org/repo, org/repo:TYPE, org/repo/file.gguf or a folder of safetensors. A download
@@ -22,5 +24,10 @@ def command(sources: tuple[str, ...], source: str) -> None:
     for each in sources or [source]:
         with progress_bars() as on_progress:
             path = resolve(each, on_progress=on_progress)
+            projector = find_projector(each, on_progress=on_progress) if with_projector else None
         read_gguf(path)
         click.echo(path)
+        if projector:
+            click.echo(projector)
+        elif with_projector:
+            click.echo(f"{each} has no projector.", err=True)

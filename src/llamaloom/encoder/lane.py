@@ -67,11 +67,12 @@ class Lane:
     def _compute(self, batch: Sequence[Item], threads: int) -> Computed:
         encoder = self._encoder = self._encoder or self._make()
         lengths = [len(item.piece.tokens) for item in batch]
-        encoder.reserve(max(lengths))
+        pooling, *others = {item.call.pooling for item in batch}
+        encoder.reserve(max(lengths), None if others else pooling)
         if lengths[0] > encoder.rows:
             return self._in_pieces(encoder, batch[0], threads)
         rows = encoder.compute([item.piece for item in batch], threads)
-        each = np.split(rows, len(batch) if encoder.ranks else np.cumsum(lengths[:-1], dtype=int))
+        each = np.split(rows, len(batch) if encoder.pooled else np.cumsum(lengths[:-1], dtype=int))
         outputs = [_pool(own, item.call.pooling) for own, item in zip(each, batch, strict=True)]
         return Computed(outputs, 1, sum(lengths))
 

@@ -126,7 +126,8 @@ class Entry:
         for first in sorted({shard_names(name)[0] for name in names}):
             paths = tuple(self.downloaded(name) for name in shard_names(first) if name in names)
             models.append(CachedModel(f"{source}/{first}", type_in_name(first) or "GGUF", paths))
-        partial = (*self.partial.glob("*"), *self.folder.glob("imported/*.tmp"))
+        left = ("partial/*", "imported/*.tmp", "transfer/**/*.incomplete")
+        partial = tuple(path for pattern in left for path in self.folder.glob(pattern))
         return [*models, CachedModel(source, None, partial)] if partial else models
 
     @contextmanager

@@ -15,7 +15,7 @@ from llamaloom.errors import ModelError
 from llamaloom.host.files import cache_root, stamp
 from llamaloom.models.cache import Entry
 from llamaloom.models.header import read_header
-from llamaloom.models.importer.checkpoint import Checkpoint, describing_files
+from llamaloom.models.importer.checkpoint import Checkpoint, describing_files, has_weights
 from llamaloom.models.importer.types import Quantize, check_import_type
 from llamaloom.models.progress import OnProgress
 from llamaloom.models.shards import shard_names
@@ -107,7 +107,7 @@ def _from_hub(source: HubSource, quantize: Quantize, on_progress: OnProgress) ->
         file = source.file or choose_gguf(source.repo, names, source.type)
         if file:
             return _download_gguf(entry, source.repo, shard_names(file), names, on_progress)
-        _require_safetensors(source.repo, names, source.type)
+        _require_weights(source.repo, names, source.type)
         return _import_from_hub(entry, source, names, quantize, on_progress)
 
 
@@ -164,7 +164,7 @@ def _from_folder(source: LocalSource, quantize: Quantize, on_progress: OnProgres
     names = folder_names(folder)
     if file := choose_gguf(str(source.path), names, source.type):
         return source.path / file
-    _require_safetensors(str(source.path), names, source.type)
+    _require_weights(str(source.path), names, source.type)
     checkpoint = Checkpoint(str(folder), {name: folder / name for name in describing_files(names)})
     weights = {name: folder / name for name in checkpoint.weight_files(names)}
     stamps = {name: stamp(path) for name, path in {**checkpoint.files, **weights}.items()}
@@ -196,8 +196,7 @@ def _from_folder(source: LocalSource, quantize: Quantize, on_progress: OnProgres
         return target
 
 
-def _require_safetensors(owner: str, names: Collection[str], kind: str | None) -> None:
-    weights = [name for name in names if name.endswith(".safetensors") and "/" not in name]
-    if weights in ([], ["adapter_model.safetensors"]):
+def _require_weights(owner: str, names: Collection[str], kind: str | None) -> None:
+    if not has_weights(names):
         raise no_model_error(owner, names, kind)
     check_import_type(owner, kind)

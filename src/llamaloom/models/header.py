@@ -13,6 +13,8 @@ from llamaloom.errors import ModelError
 from llamaloom.models.tensor_types import BY_CODE
 
 TOKENS = "tokenizer.ggml.tokens"
+# Many megabytes of text, which count as an array of bytes.
+TOKENIZER_JSON = "llamaloom.tokenizer_json"
 
 # Long enough for an array with one item per layer, far shorter than a real vocabulary.
 _SMALL_ARRAY = 1024
@@ -104,6 +106,9 @@ class _Parser:
                 lengths[key], items = self._array(key)
                 if items is not None:
                     metadata[key] = items
+            elif (key, code) == (TOKENIZER_JSON, _STRING):
+                lengths[key] = self._number("Q")
+                self._take(lengths[key])
             else:
                 metadata[key] = self._string() if code == _STRING else self._scalars(code, 1)[0]
         alignment = metadata.get("general.alignment", 32)

@@ -1,7 +1,7 @@
 """List a hub repository and download its files, resuming where an earlier try stopped.
 
 `huggingface_hub` supplies addresses, tokens, proxies and offline mode. Its own downloader drops a
-partial file when the process ends, so the transfer is done here.
+partial file when the process ends, so the transfer is done here wherever plain HTTP serves.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 
 from llamaloom.errors import ModelError
 from llamaloom.host.files import require_space
+from llamaloom.models.hub_transfer import transfer
 from llamaloom.models.progress import OnProgress, Progress
 from llamaloom.models.sources import is_plain_path
 
@@ -70,6 +71,9 @@ def download(
             held[name] = size
             on_progress(Progress("download", repo, sum(held.values()), total))
 
+        if remote.size > max(constants.MAX_HTTP_DOWNLOAD_SIZE, held[remote.name]):
+            where = {"revision": remote.commit, "endpoint": _endpoint()}
+            transfer(repo, remote.name, paths[remote.name], report, **where)
         _fetch(repo, remote, paths[remote.name], report)
     return paths
 

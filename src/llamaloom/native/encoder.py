@@ -17,6 +17,8 @@ from llamaloom.native.model import NativeModel
 
 FIRST_CAPACITY = 512
 _RANK = 4
+_UNUSED_LOGITS = 2 << 20
+_POOLINGS = {None: NO_POOLING, "mean": 1, "cls": 2, "last": 3}
 _NO_STATES = "The model gives no hidden states, so it cannot embed or rerank."
 
 
@@ -48,11 +50,13 @@ class Segments:
 class EncoderParams:
     """What an encoder is created with. With `rank` it runs the model's classifier.
 
+    For a `decoder`, llama.cpp does the pooling, since it computes every token's logits otherwise.
     `admit(capacity, rows)` is held while buffers are allocated, and raises if they do not fit.
     """
 
     rank: bool
     max_length: int
+    decoder: bool = False
     batch_size: int = FIRST_CAPACITY
     segments: Segments | None = None
     vulkan: bool = False
@@ -65,11 +69,16 @@ class NativeEncoder(BaseContext):
     def __init__(self, model: NativeModel, params: EncoderParams) -> None:
         self._params = params
         self._capacity = 0
-        self.ranks = params.rank
+        self._pools = params.decoder and not params.rank
+        self._pooling = "last" if self._pools else None
         self.rows = 0
         self.causal = False
         # Each slot of a recurrent model holds a whole state, whether it is used or not.
         self.slots = 4 if model.recurrent or model.hybrid else 128
+        if params.decoder:
+            # llama.cpp sets aside a row of logits for each slot, even where it computes none.
+            affordable = max(_UNUSED_LOGITS // model.vocabulary.size, 1)
+            self.slots = min(self.slots, max(params.batch_size // 16, affordable))
         super().__init__(model, vulkan=params.vulkan)
         try:
             size = "llama_model_n_cls_out" if params.rank else "llama_model_n_embd_out"
@@ -79,16 +88,23 @@ class NativeEncoder(BaseContext):
             self.close()
             raise
 
-    def reserve(self, length: int) -> None:
-        """Make room for an input of `length` tokens."""
-        if length > self._capacity:
-            self._capacity = 0
+    @property
+    def pooled(self) -> bool:
+        """Whether `compute` gives a row for each piece, and not for each token."""
+        return self._params.rank or self._pooling is not None
+
+    def reserve(self, length: int, pooling: str | None = None) -> None:
+        """Make room for an input of `length` tokens, whose rows are to be pooled in that way."""
+        pooling = pooling if self._pools else None
+        if length > self._capacity or pooling != self._pooling:
+            length = max(length, self._capacity)
+            self._capacity, self._pooling = 0, pooling
             self._free()
             doubled = min(1 << (length - 1).bit_length(), self._params.max_length)
             self._create(max(doubled, length, self._params.batch_size, self.slots))
 
     def compute(self, pieces: Sequence[Piece], threads: int) -> Floats:
-        """One row for each token, or with `rank` for each piece. Valid until the next call.
+        """One row for each token, or if `pooled` for each piece. Valid until the next call.
 
         Only a `causal` model can go on from an earlier call, and only with one piece.
         """
@@ -106,7 +122,7 @@ class NativeEncoder(BaseContext):
         self.set_threads(threads)
         whole = self._model.has_encoder or not self._memory
         self._process(self._api.llama_encode if whole else self._api.llama_decode, batch)
-        if not self._params.rank:
+        if not self.pooled:
             return self._view(quick("llama_get_embeddings")(self._pointer), rows)
         head = quick("llama_get_embeddings_seq")
         return np.concatenate([self._view(head(self._pointer, i), 1) for i in range(len(pieces))])
@@ -135,7 +151,7 @@ class NativeEncoder(BaseContext):
                 n_seq_max=self.slots,
                 embeddings=True,
                 no_perf=True,
-                pooling_type=_RANK if self.ranks else NO_POOLING,
+                pooling_type=_RANK if self._params.rank else _POOLINGS[self._pooling],
             )
         self._capacity, self._batch, self.rows = capacity, Batch(rows), rows
         decodes = self._memory and not self._model.has_encoder

@@ -5,11 +5,13 @@ from __future__ import annotations
 import ctypes
 import unicodedata
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from llamaloom import checks
 from llamaloom.errors import InputError, ModelError
+from llamaloom.models.header import TOKENIZER_JSON
+from llamaloom.models.tokenizer_json import JsonTokenizer, describe_word_piece
 from llamaloom.native.handle import Handle
 from llamaloom.native.library import library, quick
 from llamaloom.native.stack import with_stack_for
@@ -17,6 +19,7 @@ from llamaloom.native.stack import with_stack_for
 MAX_TEXT_BYTES = 256 << 20
 _KINDS = ("none", "spm", "bpe", "wpm", "ugm", "rwkv", "plamo2", "test", "plamo3")
 _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 8, 16
+_BERTS_UNKNOWN = 100
 _SPECIAL = ("bos", "eos", "eot", "sep", "nl", "pad", "fim_pre", "fim_suf", "fim_mid")
 
 
@@ -48,9 +51,7 @@ class NativeVocabulary:
             listed[index] for index in range(count.value) if 0 <= listed[index] < self.size
         )
         self._pieces: tuple[dict[int, bytes], dict[int, bytes]] = ({}, {})
-        flag = ctypes.create_string_buffer(8)
-        api.llama_model_meta_val_str(model.pointer, b"tokenizer.ggml.normalizer.nfc", flag, 8)
-        self._composes = flag.value == b"true"
+        self._composes = self._setting("tokenizer.ggml.normalizer.nfc") == "true"
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -75,11 +76,16 @@ class NativeVocabulary:
         self, text: str, *, add_bos: bool = False, parse_special: bool = False
     ) -> list[int]:
         encoded = _encode(text)
-        # llama.cpp heeds this setting only for Unigram vocabularies.
-        if self._composes:
-            text = unicodedata.normalize("NFC", text)
-            encoded = text.encode()
-        tokens = with_stack_for(text, lambda: self._tokenize(encoded, bool(parse_special)))
+        if exact := self._exact:
+            split = partial(exact.tokenize, text, parse_special=bool(parse_special))
+        else:
+            # llama.cpp heeds this setting only for Unigram vocabularies.
+            if self._composes:
+                text = unicodedata.normalize("NFC", text)
+                encoded = text.encode()
+            split = partial(self._tokenize, encoded, bool(parse_special))
+        with self._model:
+            tokens = with_stack_for(text, split)
         if add_bos and self.bos is not None and tokens[:1] != [self.bos]:
             tokens.insert(0, self.bos)
         return tokens
@@ -125,6 +131,36 @@ class NativeVocabulary:
                 if count >= 0:
                     return out[:count]
                 capacity = -count
+
+    @cached_property
+    def _exact(self) -> JsonTokenizer | None:
+        """The model's own tokenizer, where llama.cpp's would give other tokens."""
+        described = self._setting(TOKENIZER_JSON)
+        if not described and self.kind == "wpm":
+            described = self._word_piece()
+        return JsonTokenizer(described, self.control_tokens, self.size) if described else None
+
+    def _word_piece(self) -> str:
+        # llama.cpp's keeps only the first letter of a Hangul syllable, and drops Indic vowels.
+        lowercase = self._setting("tokenizer.ggml.normalizer.lowercase") != "false"
+        strip = self._setting("tokenizer.ggml.normalizer.strip_accents")
+        unknown = self._setting("tokenizer.ggml.unknown_token_id")
+        named = unknown.isdigit() and int(unknown) < self.size
+        return describe_word_piece(
+            [self.text(token) for token in range(self.size)],
+            {**self.control_tokens, **self.user_tokens},
+            unknown=self.text(int(unknown) if named else min(_BERTS_UNKNOWN, self.size - 1)),
+            lowercase=lowercase,
+            strip=strip == "true" if strip else lowercase,
+        )
+
+    def _setting(self, key: str) -> str:
+        """A value of the GGUF as text; empty if it has none."""
+        read = partial(self._api.llama_model_meta_val_str, self._model.pointer, key.encode())
+        with self._model:
+            buffer = ctypes.create_string_buffer(max(read(None, 0), 0) + 1)
+            read(buffer, len(buffer))
+        return buffer.value.decode(errors="replace")
 
     @cached_property
     def _marked(self) -> list[tuple[int, int]]:

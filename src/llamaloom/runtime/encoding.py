@@ -37,6 +37,7 @@ def open_encoder(
     params = EncoderParams(
         rank=rank,
         max_length=limit,
+        decoder=not (native.has_encoder or "bert" in info.architecture),
         batch_size=config.batch_size or (_GPU_BATCH if on_gpu else _CPU_BATCH),
         # RoBERTa and its kin mark a pair with two separators, and use one segment.
         segments=_segments(info) if rank and not framer.doubles_separator else None,

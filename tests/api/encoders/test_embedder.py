@@ -178,3 +178,16 @@ def test_minilm_matches_transformers():
     with ll.Embedder(reference["model"], threads=1) as embedder:
         assert (embedder.embed(texts) * expected).sum(axis=1).min() > 0.9999
         assert embedder.embed("word " * 398).shape == (384,)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("pooling", ["mean", "cls", "last"])
+def test_a_decoder_pools_as_its_token_vectors_say(tiny_models, kind, pooling):
+    texts = ["a", "two words", "x y " * 90]
+    with ll.Embedder(tiny_models[kind], pooling=pooling, batch_size=128, threads=1) as embedder:
+        pooled = embedder.embed(texts, normalize=False)
+        rows = embedder.embed_tokens(texts)
+        again = embedder.embed(texts, normalize=False)
+    pick = {"mean": lambda each: each.mean(axis=0), "cls": lambda each: each[0]}
+    expected = list(map(pick.get(pooling, lambda each: each[-1]), rows))
+    np.testing.assert_allclose([pooled, again], [expected, expected], atol=0.02)

@@ -1,4 +1,4 @@
-"""The small files that describe a safetensors model."""
+"""The small files that describe a model that is to be imported."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from llamaloom.models.header import describe_foreign
 
 USE_A_GGUF = "Use a GGUF of this model."
 USE_ANOTHER = "Choose another model."
-_INDEX = "model.safetensors.index.json"
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _DESCRIBES = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|chat_template"
     r"|modules|sentence_bert_config|config_sentence_transformers|[0-9]+_Pooling/config"
@@ -26,7 +26,18 @@ _DESCRIBES = re.compile(
 
 def describing_files(names: Collection[str]) -> list[str]:
     """Those of a repository's files that an import reads, apart from the weights."""
-    return sorted(name for name in names if _DESCRIBES.fullmatch(name))
+    index = f"{_weights_name(names)}.index.json"
+    return sorted(name for name in names if _DESCRIBES.fullmatch(name) or name == index)
+
+
+def has_weights(names: Collection[str]) -> bool:
+    """Whether there is anything to import among `names`."""
+    loose = {name for name in names if name.endswith(".safetensors") and "/" not in name}
+    return bool(_weights_name(names) or loose - {"adapter_model.safetensors"})
+
+
+def _weights_name(names: Collection[str]) -> str | None:
+    return next((n for n in _WEIGHTS if n in names or f"{n}.index.json" in names), None)
 
 
 @dataclass(frozen=True)
@@ -63,12 +74,13 @@ class Checkpoint:
 
     def weight_files(self, names: Collection[str]) -> list[str]:
         """Those of the repository's `names` that hold the weights."""
-        if "model.safetensors" in names:
-            return ["model.safetensors"]
-        if _INDEX not in self.files:
-            raise self.refusal(f"it has neither model.safetensors nor {_INDEX}")
-        with self.reading(_INDEX):
-            shards = sorted(set(self.json(_INDEX)["weight_map"].values()))
+        whole = _weights_name(names)
+        if whole is None:
+            raise self.refusal("it has neither model.safetensors nor model.safetensors.index.json")
+        if whole in names:
+            return [whole]
+        with self.reading(index := f"{whole}.index.json"):
+            shards = sorted(set(self.json(index)["weight_map"].values()))
         missing = [str(shard) for shard in shards if shard not in names]
         if missing:
             raise ModelError(

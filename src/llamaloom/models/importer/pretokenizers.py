@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from base64 import b64decode
 from typing import Any
 
 from llamaloom.models.importer.checkpoint import USE_A_GGUF, Checkpoint
@@ -15,6 +16,17 @@ _WORDS = (
 )
 _LLAMA3 = ("Split " + _WORDS.replace("DIGITS", r"\p{N}{1,3}"), "ByteLevel without regex")
 _QWEN2 = ("Split " + _WORDS.replace("DIGITS", r"\p{N}"), "ByteLevel without regex")
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORDS = (
+    rf"Split [^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+END"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*END"
+    r"|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_TEKKEN = (_CASED_WORDS.replace("END", "").replace("DIGITS", r"\p{N}"), "ByteLevel without regex")
+_GPT4O = (
+    _CASED_WORDS.replace("END", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?").replace("DIGITS", r"\p{N}{1,3}"),
+    "ByteLevel without regex",
+)
 
 # llama.cpp's name for each sequence of steps, with and without `ignore_merges`.
 _BYTE_LEVEL: dict[tuple[Steps, bool], str] = {
@@ -23,12 +35,19 @@ _BYTE_LEVEL: dict[tuple[Steps, bool], str] = {
     (_LLAMA3, True): "llama-bpe",
     (_LLAMA3, False): "dbrx",
     (_QWEN2, False): "qwen2",
+    (_TEKKEN, True): "tekken",
+    (_GPT4O, False): "gpt-4o",
+    (_GPT4O, True): "gpt-4o",
 }
+# For these, llama.cpp tells the cases apart only in ASCII.
+APPROXIMATED = ("tekken", "gpt-4o")
 
 # Whether each spelling of SentencePiece puts a space in front of the text.
 _SPACE_PREFIX: dict[Steps, bool] = {
     ("Prepend ▁", "Replace space"): True,
     ("Replace space",): False,
+    ("Replace space", "Split at spaces"): False,
+    ("Replace space", "Metaspace"): True,
     ("Metaspace",): True,
     ("Metaspace without prefix",): False,
 }
@@ -55,6 +74,19 @@ def adds_space_prefix(checkpoint: Checkpoint, tokenizer: dict[str, Any]) -> bool
     if steps not in _SPACE_PREFIX:
         raise _unknown(checkpoint, steps)
     return _SPACE_PREFIX[steps]
+
+
+def unigram_settings(tokenizer: dict[str, Any]) -> dict[str, Any]:
+    """What llama.cpp can follow of a Unigram tokenizer's steps."""
+    maps = [s for s in _flatten(tokenizer.get("normalizer")) if s["type"] == "Precompiled"]
+    table = b64decode(maps[0]["precompiled_charsmap"] or "") if maps else b""
+    if table and not 1024 <= int.from_bytes(table[:4], "little") < len(table) - 4:
+        raise ValueError("its precompiled_charsmap is cut short")
+    return {
+        "add_space_prefix": "Metaspace" in _steps(tokenizer),
+        "remove_extra_whitespaces": True,
+        **({"precompiled_charsmap": table} if table else {}),
+    }
 
 
 def bert_normalization(checkpoint: Checkpoint, tokenizer: dict[str, Any]) -> tuple[bool, bool]:
@@ -105,11 +137,16 @@ def _describe(step: dict[str, Any]) -> str:
             "invert": False,
         }:
             return f"Split {regex}"
+        # These patterns match every character, so to keep the matches is to isolate them.
+        case {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Removed", "invert": True}:
+            return f"Split {regex}"
+        case {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious"}:
+            return "Split at spaces"
         case {"type": "Prepend", "prepend": "▁"}:
             return "Prepend ▁"
         case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
             return "Replace space"
-        case {"type": "Metaspace", "replacement": "▁", "split": False}:
+        case {"type": "Metaspace", "replacement": "▁"}:
             never = step.get("prepend_scheme") == "never"
             return "Metaspace without prefix" if never else "Metaspace"
     return json.dumps(step, ensure_ascii=False)[:200]

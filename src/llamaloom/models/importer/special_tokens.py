@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
-from llamaloom.models.importer.checkpoint import Checkpoint
+from llamaloom.models.importer.checkpoint import USE_ANOTHER, Checkpoint
 
 # llama.cpp's key for each role, and tokenizer_config.json's. "seperator" is llama.cpp's spelling.
 _ROLES = {
@@ -46,7 +46,11 @@ def special_token_metadata(
 
     roles = {role: named(key) for role, key in _ROLES.items()}
     if roles["unknown"] is None:
-        roles["unknown"] = ids.get(tokenizer["model"].get("unk_token"))
+        model = tokenizer["model"]
+        unigram = model["type"] == "Unigram"
+        roles["unknown"] = ids.get(
+            model["vocab"][model["unk_id"]][0] if unigram else model.get("unk_token")
+        )
     for texts in _INFILL:
         if all(text in ids for text in texts):
             roles |= zip(("fim_pre", "fim_suf", "fim_mid"), map(ids.get, texts), strict=True)
@@ -67,7 +71,10 @@ def special_token_metadata(
         add_eos = bool(settings.get("add_eos_token", add_eos))
     else:
         add_bos = add_bos or bool(settings.get("add_bos_token"))
-    if "merges" not in tokenizer["model"]:
+    doubled = _doubles_separator(tokenizer.get("post_processor"))
+    if doubled:
+        roles["seperator"] = after
+    if tokenizer["model"]["type"] == "WordPiece":
         if before is None or after is None or roles["unknown"] is None:
             raise checkpoint.refusal("its WordPiece tokenizer lacks [CLS], [SEP] or [UNK]")
         roles["seperator"] = after
@@ -76,6 +83,7 @@ def special_token_metadata(
         **{f"tokenizer.ggml.{role}_token_id": id for role, id in roles.items() if id is not None},
         "tokenizer.ggml.add_bos_token": add_bos and roles["bos"] is not None,
         "tokenizer.ggml.add_eos_token": add_eos and bool(ends),
+        **({"tokenizer.ggml.add_sep_token": True} if doubled and after is not None else {}),
         "llamaloom.end_token_ids": ends,
         **_templates(checkpoint, settings),
     }
@@ -97,10 +105,24 @@ def _framing(
             )
             sides = [parts[:text], parts[text + 1 :]]
             if any(len(side) > 1 for side in sides):
-                raise checkpoint.refusal("its tokenizer adds several tokens to one end of a text")
+                raise checkpoint.refusal(
+                    "its tokenizer adds several tokens to one end of a text", USE_ANOTHER
+                )
             before, after = (ids[side[0]["SpecialToken"]["id"]] if side else None for side in sides)
             return before, after
     return None, None
+
+
+def _doubles_separator(processor: dict[str, Any] | None) -> bool:
+    """Whether the end token stands twice between the texts of a pair."""
+    match processor:
+        case {"type": "Sequence", "processors": processors}:
+            return any(map(_doubles_separator, processors))
+        case {"type": "TemplateProcessing", "pair": [_, {"Sequence": _}, end, again, _, _]}:
+            return bool(end["SpecialToken"]["id"] == again["SpecialToken"]["id"])
+        case {"type": "RobertaProcessing"}:
+            return True
+    return False
 
 
 def _templates(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,6 @@ def check_import_type(name: str, kind: str | None) -> None:
     """Refuse a type that the importer cannot write."""
     if kind is not None and kind not in IMPORT_TYPES:
         raise ModelError(
-            f"{name} holds safetensors, which cannot be imported as {kind}.",
+            f"{name} holds a checkpoint, which cannot be imported as {kind}.",
             remedy=f"Choose one of {', '.join(IMPORT_TYPES)}.",
         )

@@ -1,10 +1,10 @@
-"""Read the tensors of safetensors files, one at a time."""
+"""Read the tensors of a checkpoint's files, one at a time."""
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from llamaloom.errors import ModelError
 from llamaloom.models.header import describe_foreign
+from llamaloom.models.importer.pytorch import list_tensors
 
 # NumPy has no bfloat16, so those numbers travel as their bits.
 STORAGE = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
@@ -22,7 +23,7 @@ STORAGE = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 @dataclass(frozen=True)
 class Weight:
-    """Where one tensor lies in a safetensors file."""
+    """Where one tensor lies in its file."""
 
     path: Path
     offset: int
@@ -43,10 +44,14 @@ def widen(stored: NDArray[Any]) -> NDArray[np.float32]:
     return np.ascontiguousarray(stored, np.float32)
 
 
-def list_weights(files: Iterable[tuple[str, Path]]) -> dict[str, Weight]:
-    """The tensors in the given (name, path) pairs, by name."""
-    weights = {}
-    for label, path in files:
+def list_weights(owner: str, files: Mapping[str, Path]) -> dict[str, Weight]:
+    """The tensors in `files`, which go by their names in the repository or folder `owner`."""
+    weights: dict[str, Weight] = {}
+    for file_name, path in files.items():
+        label = f"{file_name} of {owner}"
+        if file_name.endswith(".bin"):
+            weights |= {k: Weight(path, *v) for k, v in list_tensors(label, path).items()}
+            continue
         _validate(label, path)
         # The library has checked the header, but cannot hand bfloat16 to NumPy.
         with path.open("rb") as file:

@@ -51,7 +51,7 @@ def write_model(
 ) -> None:
     """Make `target` the model in type `kind`, and its projector, or leave it as it was."""
     name, projector = plan.checkpoint.name, plan.projector
-    weights = list_weights((f"{file} of {name}", path) for file, path in weight_files.items())
+    weights = list_weights(name, weight_files)
     written = projector_type = kind
     if kind in ENGINE_TYPES:
         written = "BF16" if any(weight.dtype == "BF16" for weight in weights.values()) else "F16"
