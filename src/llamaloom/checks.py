@@ -49,6 +49,7 @@ def function(name: str, value: _T) -> _T:
 
 def token_ids(tokens: Iterable[Any], size: int) -> list[int]:
     """A new list of ids, all below `size`. Any other would make llama.cpp abort the process."""
+    tokens = unarrayed("tokens", tokens, several=True)
     if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
         raise InputError(f"Expected a list of token ids, not {type(tokens).__name__}.")
     given = list(tokens)
@@ -66,6 +67,20 @@ def token_ids(tokens: Iterable[Any], size: int) -> list[int]:
 def flag(name: str, value: Any) -> bool:
     """True or False."""
     return one_of(name, value, (True, False))
+
+
+def truth(name: str, value: Any) -> bool:
+    """Whether `value` is true. An array is neither true nor false."""
+    return bool(unarrayed(name, value))
+
+
+def unarrayed(name: str, value: Any, *, several: bool = False) -> Any:
+    """`value`, or for a NumPy array its one number or, where `several` are allowed, its list."""
+    if not hasattr(type(value), "__array_interface__") or not hasattr(value, "ndim"):
+        return value
+    if value.ndim and not several:
+        raise InputError(f"{name} cannot be an array, as {value!r:.80} is.")
+    return value.tolist()
 
 
 def text(name: str, value: Any, what: str = "text") -> str:

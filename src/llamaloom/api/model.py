@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -80,10 +79,15 @@ class _Shared(Front["Model"]):
         self, text: str, *, add_bos: bool = False, parse_special: bool = False
     ) -> list[int]:
         """Split text into token ids. Only with `parse_special` can it become a control token."""
-        return self._vocabulary.tokenize(text, add_bos=add_bos, parse_special=parse_special)
+        return self._vocabulary.tokenize(
+            text,
+            add_bos=checks.truth("add_bos", add_bos),
+            parse_special=checks.truth("parse_special", parse_special),
+        )
 
     def detokenize(self, tokens: Iterable[int], *, special: bool = False) -> str:
         """Join tokens into text, with control tokens if `special`. A broken character is U+FFFD."""
+        special = checks.truth("special", special)
         return self._vocabulary.detokenize(tokens, special=special).decode(errors="replace")
 
     def token_text(self, token: int) -> str:
@@ -93,7 +97,9 @@ class _Shared(Front["Model"]):
     def token_bytes(self, token: int, *, special: bool = False) -> bytes:
         """The bytes that a token adds to a text. They may be part of a character."""
         vocabulary = self._vocabulary
-        return vocabulary.piece(*vocabulary.checked([token]), special=bool(special))
+        return vocabulary.piece(
+            *vocabulary.checked([token]), special=checks.truth("special", special)
+        )
 
 
 class Model(_Shared, WeightsOwner):
@@ -114,8 +120,11 @@ class Model(_Shared, WeightsOwner):
     ) -> None:
         given = check_keywords(options, LoadOptions)
         checks.function("on_close", on_close)
-        config = checks.parse(LoadConfig(vocab_only=vocab_only, check_memory=check_memory), given)
-        self._load(source, config, on_close)
+        config = LoadConfig(
+            vocab_only=checks.truth("vocab_only", vocab_only),
+            check_memory=checks.truth("check_memory", check_memory),
+        )
+        self._load(source, checks.parse(config, given), on_close)
 
     def _load(self, source: Source, config: LoadConfig, on_close: OnClose | None = None) -> None:
         self._weights = Weights(source, config)
@@ -155,6 +164,8 @@ class AsyncModel(_Shared, AsyncResource[Model]):
 
     async def adapter(self, path: Source, *, on_progress: OnProgress | None = None) -> Adapter:
         """Load a LoRA adapter ahead of its use in `lora=`, and keep it while you hold it."""
+        import asyncio
+
         return await asyncio.to_thread(self._inner.adapter, path, on_progress=on_progress)
 
     @property

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 from typing_extensions import TypedDict
 
+from llamaloom import checks
 from llamaloom.engine.kv.shift import Shift
 from llamaloom.engine.sampling.penalties import Dry
 from llamaloom.engine.sampling.sampler import LogitsProcessor, Xtc
@@ -18,6 +19,8 @@ from llamaloom.runtime.adapters import Lora
 
 Overflow: TypeAlias = Literal["raise", "shift"] | Shift
 Bias: TypeAlias = Mapping[int, float] | Mapping[str, float] | Mapping[int | str, float]
+
+_LISTS = ("choices", "lora", "penalty_tokens", "stop", "tensor_split", "tools")
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -118,4 +121,8 @@ def check_keywords(options: Mapping[str, Any], *tables: Any) -> dict[str, Any]:
             close = difflib.get_close_matches(name, known, 1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
             raise TypeError(f"Got an unexpected keyword argument {name!r}.{hint}")
-    return {name: value for name, value in options.items() if value is not None}
+    return {
+        name: checks.unarrayed(name, value, several=name in _LISTS)
+        for name, value in options.items()
+        if value is not None
+    }

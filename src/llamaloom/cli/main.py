@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import sys
@@ -24,6 +25,7 @@ _COMMANDS = {
     "inspect": ("inspect", "Show a model's metadata, template and memory needs."),
     "doctor": ("doctor", "Show llama.cpp's version, CPU features, devices and threads."),
 }
+_BLAS_THREADS = "OPENBLAS_NUM_THREADS"
 
 
 class _Commands(click.Group):
@@ -48,9 +50,28 @@ def cli() -> None:
     """Run language models on your own hardware."""
 
 
+def _import_cheaply(module: str) -> None:
+    """Import a command without two costs that only the process's owner may spare it."""
+    # NumPy's OpenBLAS starts a spinning thread for each core, and no command has work for them.
+    # The variable is put back, since llama.cpp may be built on OpenBLAS too.
+    limits_blas = _BLAS_THREADS not in os.environ
+    os.environ.setdefault(_BLAS_THREADS, "1")
+    # Modules live for ever, so the collector need never look at them.
+    gc.disable()
+    try:
+        importlib.import_module(f"llamaloom.cli.{module}")
+    finally:
+        gc.freeze()
+        gc.enable()
+        if limits_blas:
+            del os.environ[_BLAS_THREADS]
+
+
 def main() -> None:
     """Run the command line."""
     try:
+        if sys.argv[1:] and sys.argv[1] in _COMMANDS:
+            _import_cheaply(_COMMANDS[sys.argv[1]][0])
         cli(prog_name="llamaloom")
     except BrokenPipeError:
         # The reader has gone, so the flush at exit must not fail a second time.

@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from click.core import ParameterSource
 
+from llamaloom.api.llm.llm import LLM
+from llamaloom.api.results import Result
 from llamaloom.cli import options as shared
 from llamaloom.cli import piped
 from llamaloom.cli.constraints import constraint_keywords, constraint_options
@@ -20,9 +22,6 @@ from llamaloom.errors import InputError
 from llamaloom.events import TextEvent
 from llamaloom.host.images import read_image
 from llamaloom.models.sources import parse_hub
-
-if TYPE_CHECKING:
-    from llamaloom.api.results import Result
 
 
 @click.command(context_settings={"allow_extra_args": True})
@@ -51,8 +50,6 @@ def command(prompt: str | None, source: str, system: str | None, **options: Any)
 
     Text that is piped in is put before PROMPT, or is the whole prompt.
     """
-    from llamaloom.api.llm.llm import LLM
-
     _check_arguments(prompt or "", click.get_current_context())
     if options["raw"] and (system or options["images"]):
         name = "--system" if system else "--image"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextvars
 import itertools
 import math
@@ -73,6 +72,8 @@ def stop_if_left() -> None:
 
 async def off_loop(function: Callable[[], _T]) -> _T:
     """Make a call that changes nothing on a thread. It may be made again, or not at all."""
+    import asyncio
+
     caller = _current.get()
     result: _T = await (caller.run if caller else asyncio.to_thread)(function)
     return result

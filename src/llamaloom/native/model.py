@@ -11,7 +11,7 @@ from typing import Any
 
 from llamaloom.errors import InputError, InsufficientMemoryError, ModelError
 from llamaloom.host.interrupts import held_interrupts
-from llamaloom.models.inspection import read_gguf
+from llamaloom.models.inspection import GGUFInfo, read_gguf
 from llamaloom.native.handle import Handle
 from llamaloom.native.kernels.choice import choose
 from llamaloom.native.kernels.placement import place, shares_embeddings
@@ -44,6 +44,7 @@ class NativeModel:
         main_gpu: int = 0,
         cpu_experts: int = 0,
         kernels: bool = True,
+        info: GGUFInfo | None = None,
         on_progress: Callable[[float], object] | None = None,
     ) -> None:
         api = library()
@@ -59,7 +60,7 @@ class NativeModel:
         self.device = None
         with ExitStack() as load:
             if self.kernels.kernels:
-                info = read_gguf(path)
+                info = info or read_gguf(path)
                 self.device = place(params, self.kernels.kernels, self.kernels.name, info, load)
                 once = self.device.packs and shares_embeddings(info)
                 overrides = _override(_EMBEDDINGS, self.device.weights) if once else None

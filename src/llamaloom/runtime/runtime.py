@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import importlib.metadata
 import sys
 from contextlib import ExitStack
 
@@ -93,6 +92,8 @@ class Runtime:
 
     def identity(self, key: CacheKey) -> Identity:
         """What saved state must match. The first call reads all the weights."""
+        import importlib.metadata
+
         params = self.params
         model = {
             "weights": fingerprint(self.weights.gguf),

@@ -85,11 +85,11 @@ class Weights:
 
 def _load(placement: Placement, config: LoadConfig) -> NativeModel:
     gguf, layers, experts = placement.gguf, placement.gpu_layers, placement.cpu_experts
-    path = gguf.paths[0]
+    path, size = gguf.paths[0], gguf.size
 
     def report(fraction: float) -> None:
         if config.on_progress:
-            config.on_progress(Progress("load", path.name, int(fraction * gguf.size), gguf.size))
+            config.on_progress(Progress("load", path.name, int(fraction * size), size))
 
     if config.vocab_only:
         return NativeModel(path, vocab_only=True, gpu_layers=0, on_progress=report)
@@ -113,5 +113,6 @@ def _load(placement: Placement, config: LoadConfig) -> NativeModel:
             main_gpu=config.main_gpu,
             cpu_experts=experts,
             kernels=config.kernels,
+            info=gguf,
             on_progress=report,
         )

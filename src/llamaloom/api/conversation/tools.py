@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextvars
 import inspect
 import json
@@ -71,10 +70,14 @@ class ToolRound:
         ]
 
     async def _together(self, indices: list[int], context: contextvars.Context) -> None:
+        import asyncio
+
         tasks = [context.run(asyncio.create_task, self._one(index)) for index in indices]
         await asyncio.gather(*tasks)
 
     async def _one(self, index: int) -> None:
+        import asyncio
+
         call = self._bound(index)
         try:
             value = call() if self._tool(index).is_async else await asyncio.to_thread(call)

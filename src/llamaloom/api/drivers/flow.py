@@ -7,19 +7,22 @@ the exception thrown in. A streaming flow also yields `STARTED` once its work is
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import functools
 import threading
 from collections.abc import Awaitable, Callable, Generator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 from llamaloom.engine.worker import check_may_block
 from llamaloom.host.callers import off_loop
 from llamaloom.host.interrupts import held_interrupts
 from llamaloom.host.promise import Promise
 from llamaloom.host.wakeups import wake
+
+# A sync program never needs asyncio, which is slow to import.
+if TYPE_CHECKING:
+    import asyncio
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -131,6 +134,8 @@ def _wait(step: Promise[Any] | Blocking | Await) -> Any:
         return step.result()
     if isinstance(step, Blocking):
         return step.function()
+    import asyncio
+
     # This thread may be running a loop already, as in a notebook.
     promise: Promise[Any] = Promise()
     thread = threading.Thread(target=promise.fulfil, args=[lambda: asyncio.run(_wait_async(step))])
@@ -149,6 +154,8 @@ async def _wait_async(step: Promise[Any] | Blocking | Await) -> Any:
         return await _outcome(step)
     if step.pure:
         return await off_loop(step.function)
+    import asyncio
+
     work = asyncio.ensure_future(asyncio.to_thread(step.function))
     try:
         return await asyncio.shield(work)
@@ -159,6 +166,8 @@ async def _wait_async(step: Promise[Any] | Blocking | Await) -> Any:
 
 async def _outcome(promise: Promise[_T]) -> _T:
     if not promise.done():
+        import asyncio
+
         loop, done = asyncio.get_running_loop(), asyncio.Event()
         promise.when_done(lambda: wake(done.set, loop.call_soon_threadsafe))
         await done.wait()

@@ -58,6 +58,7 @@ class _Shared(EncoderFront["Embedder"]):
     def _tokenize(self, texts: Texts, role: Role, truncate: bool) -> Flow[list[list[int]]]:
         embedder = self._open
         prefix = embedder._prefixes[checks.one_of("role", role, get_args(Role))]
+        truncate = checks.truth("truncate", truncate)
 
         def frame() -> list[list[int]]:
             items, framed = listed("texts", texts), []
@@ -209,6 +210,6 @@ class AsyncEmbedder(_Shared, AsyncResource[Embedder]):
 
 def _finished(rows: Floats, width: int, normalize: bool) -> Floats:
     rows = np.ascontiguousarray(rows[:, :width])
-    if normalize:
+    if checks.truth("normalize", normalize):
         rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
     return rows

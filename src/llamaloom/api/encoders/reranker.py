@@ -57,7 +57,7 @@ class _Shared(EncoderFront["Reranker"]):
             top_n = checks.integer("top_n", top_n, 0)
         checks.text("The query", query)
         pairs: list[Piece] = yield Blocking(
-            lambda: reranker._pairs(query, documents, truncate), pure=True
+            lambda: reranker._pairs(query, documents, checks.truth("truncate", truncate)), pure=True
         )
         outputs = yield from reranker._compute(pairs, "last")
         ranked = [

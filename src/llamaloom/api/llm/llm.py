@@ -118,6 +118,7 @@ class _Shared(Front["LLM"]):
         return self._alive(requests.generate(requests.prepare_infill, around, given, streaming))
 
     def _map(self, prompts: Any, template: bool, options: Any) -> StreamFlow[Result, None]:
+        template = checks.truth("template", template)
         given = check_keywords(options, ChatOptions if template else CompleteOptions)
         return self._alive(map_prompts(self._open._requests, prompts, template, given))
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from llamaloom import checks
 from llamaloom.api.drivers.flow import STARTED, Blocking, Emit, Flow, StreamFlow, run_async
 from llamaloom.api.drivers.streams import AsyncStream, Stream, StreamBase
 from llamaloom.api.parsing import GRAMMAR_KEYWORDS, RequestConfig, read_request
@@ -60,9 +61,9 @@ class Steerer:
             generation = replace(
                 config.generation,
                 constraint=constraint,
-                yield_end=yield_end,
-                confidence=bool(confidence),
-                probabilities=bool(probabilities),
+                yield_end=checks.truth("yield_end", yield_end),
+                confidence=checks.truth("confidence", confidence),
+                probabilities=checks.truth("probabilities", probabilities),
             )
             job = self._job = Steering(
                 runtime.workspace,

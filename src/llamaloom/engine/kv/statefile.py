@@ -9,10 +9,9 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from llamaloom.engine.kv.checkpoints import Checkpoint
 from llamaloom.engine.kv.media import has_media, without_media
@@ -22,6 +21,9 @@ from llamaloom.host.files import written_atomically
 from llamaloom.vocabulary import Logits
 
 # Version 2 may have images' cells. Only a conversation's file holds it, beside those images.
+if TYPE_CHECKING:
+    from llamaloom.engine.kv.stateheader import Header
+
 VERSION = 1
 _WITH_IMAGES = 2
 _MAGIC = b"LLOOMSEQ"
@@ -33,7 +35,6 @@ _NAMES = {
     "key_type": "another key_type",
     "value_type": "another value_type",
 }
-_Count = Annotated[int, Field(ge=0)]
 
 
 @dataclass(frozen=True)
@@ -44,26 +45,6 @@ class Identity:
     engine: Mapping[str, Any]
     vocabulary_size: int
     context_size: int
-
-
-class _Part(BaseModel):
-    """Native state of `length` positions, then perhaps logits, with their sizes in bytes."""
-
-    model_config = ConfigDict(strict=True)
-    length: _Count
-    state: _Count
-    logits: _Count
-
-
-class _Header(BaseModel):
-    model_config = ConfigDict(strict=True)
-    model: dict[str, Any]
-    engine: dict[str, Any]
-    tokens: list[_Count]
-    computed: _Count
-    shifted_from: _Count | None
-    main: _Part
-    checkpoints: list[_Part]
 
 
 def write(path: Path, tape: Tape, identity: Identity) -> None:
@@ -77,14 +58,16 @@ def write(path: Path, tape: Tape, identity: Identity) -> None:
 
 def dump(file: BinaryIO, tape: Tape, identity: Identity) -> None:
     """`write`, to an open file."""
+    from llamaloom.engine.kv.stateheader import Header, Part
+
     parked = tape.parked or Parked(0, bytearray())
     points = [Checkpoint(parked.length, parked.state, tape.logits), *tape.checkpoints]
     blobs = [(point.state, _logit_bytes(point.logits)) for point in points]
     main, *checkpoints = (
-        _Part(length=point.length, state=len(state), logits=len(logits))
+        Part(length=point.length, state=len(state), logits=len(logits))
         for point, (state, logits) in zip(points, blobs, strict=True)
     )
-    header = _Header(
+    header = Header(
         model=dict(identity.model),
         engine=dict(identity.engine),
         tokens=tape.tokens,
@@ -146,7 +129,9 @@ def parse(file: BinaryIO, path: str, identity: Identity, *, images: bool = False
 
 def _verified(
     file: BinaryIO, path: str, newest: int
-) -> tuple[_Header, list[tuple[bytearray, bytearray]]]:
+) -> tuple[Header, list[tuple[bytearray, bytearray]]]:
+    from llamaloom.engine.kv.stateheader import Header
+
     start, size = file.tell(), file.seek(0, os.SEEK_END)
     file.seek(start)
     digest = hashlib.sha256()
@@ -169,8 +154,8 @@ def _verified(
             remedy="Upgrade llamaloom, unless the file is damaged.",
         )
     try:
-        header = _Header.model_validate_json(take(length))
-    except ValidationError:
+        header = Header.model_validate_json(take(length))
+    except ValueError:
         raise _damaged(path, "its header cannot be read") from None
     blobs = [(take(part.state), take(part.logits)) for part in (header.main, *header.checkpoints)]
     if file.read(_DIGEST_BYTES + 1) != digest.digest():
@@ -178,7 +163,7 @@ def _verified(
     return header, blobs
 
 
-def _consistent(header: _Header, vocabulary_size: int, images: bool) -> bool:
+def _consistent(header: Header, vocabulary_size: int, images: bool) -> bool:
     text = without_media(header.tokens) if images else header.tokens
     lengths = [part.length for part in header.checkpoints]
     return (
