@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Protocol
 
+from llamaloom import checks
 from llamaloom.errors import GrammarError, InputError
 from llamaloom.grammar import lark
 from llamaloom.grammar.faults import find_fault
@@ -64,7 +65,8 @@ class Grammar:
     @staticmethod
     def json(*, object: bool = False, layout: Layout = DEFAULT_LAYOUT) -> Grammar:
         """Any JSON value, or with `object=True` any JSON object."""
-        return Grammar.json_schema({"type": "object"} if object else {}, layout=layout)
+        schema = {"type": "object"} if checks.truth("object", object) else {}
+        return Grammar.json_schema(schema, layout=layout)
 
     @staticmethod
     def regex(pattern: str) -> Grammar:
