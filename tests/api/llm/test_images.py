@@ -2,12 +2,15 @@
 
 import asyncio
 import json
+import random
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import llamaloom as ll
+from benchmarks.image_agreement import VIEWER, cases
 from llamaloom.native.projector import Projector
 from tests.support.tiny_vision import (
     FAMILIES,
@@ -57,6 +60,34 @@ def test_two_images_give_what_llama_cpps_own_helper_gives(seeing, paths, family)
     assert_as_reference(paths[family], parts, result)
     swapped = reference_logprobs(paths[family], ["Is ", DOG, *parts[2:]], result.tokens)
     assert np.abs(swapped - logprobs(result)).max() > 2 * CLOSE
+
+
+def test_smolvlm_gives_transformers_prompt_and_answer():
+    png, question = cases()[5]
+    with ll.LLM(VIEWER, threads=1, context_size=1024) as llm:
+        result = llm.chat([png, question], max_tokens=24)
+        again = llm.chat([png, "Why?"], max_tokens=1)
+    # These two are what transformers gives in float32.
+    assert (result.usage.prompt_tokens, result.text) == (346, " The shapes are yellow and orange.")
+    assert again.usage.prompt_tokens - again.usage.cached_tokens < 10
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_requests_that_come_and_go_at_random_get_what_they_would_alone(seeing, paths, family, seed):
+    draw = random.Random(seed)
+    sizes = {"context_size": 256, "pool_size": 256, "batch_size": draw.choice((16, 24, 64))}
+    llm = seeing(family, sequences=3, draft=paths[family], **sizes)
+    images = [picture(1, (40, 16)), picture(2, (64, 24))]
+    streams = []
+    for _ in range(10):
+        parts = [draw.choice(images), draw.choice(["a" * 20, *images]), draw.choice(images), "Hi"]
+        options = {**SHORT, "max_tokens": draw.randint(1, 40), "priority": draw.randint(0, 2)}
+        streams.append((parts, llm.stream_chat(parts, **options)))
+        if draw.random() < 0.3:
+            streams.pop(draw.randrange(len(streams)))[1].close()
+    for parts, stream in streams:
+        list(stream)
+        assert_as_reference(paths[family], parts, stream.result)
 
 
 def test_a_second_question_encodes_and_computes_none_of_the_image(seeing, paths, family):
@@ -298,6 +329,15 @@ def test_a_conversation_saves_its_images_and_their_state(seeing, family, tmp_pat
     np.testing.assert_allclose(logprobs(result), logprobs(expected), atol=CLOSE)
     assert result.usage.prompt_tokens - result.usage.cached_tokens == len("Why?E\nSassistant\n")
     assert llm.stats().encoded_images == 0
+
+
+def test_version_two_loads_and_is_saved_as_the_same_json(seeing, tmp_path):
+    sample, llm = Path(__file__).parents[1] / "conversation" / "version-2.json", seeing()
+    (talk := llm.conversation(max_tokens=1)).load(sample)
+    talk.save(tmp_path / "talk.json")
+    assert json.loads((tmp_path / "talk.json").read_bytes()) == json.loads(sample.read_bytes())
+    talk.send("Why?")
+    assert llm.stats().encoded_images == 1
 
 
 def test_state_is_not_used_with_another_projector(seeing, tmp_path):
