@@ -27,6 +27,8 @@ from tests.support.tiny_encoders import write_bert
 from tests.support.tiny_models import CHATML, write_model
 
 HOST, CHAT, TEXT = "127.0.0.1", "/v1/chat/completions", "/v1/completions"
+# On a tiny model a batch saves nothing, so each row beside a request adds its whole cost.
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEMORY_CAP = 3 << 30
 MOST_SLOWDOWN = 3
 MOST_REFUSAL_SECONDS = 1
@@ -144,12 +146,13 @@ class Report:
         ]
 
 
-def run(seconds: float, model: str | None = None, threads: int = 1) -> Report:
+def run(seconds: float, model: str = "tiny", threads: int = 1) -> Report:
     """Start a server, by default on a tiny model, send it the mix for `seconds`, and stop it."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "template").write_text(TEMPLATE)
-        arguments = ["-m", model or write_model(folder / "tiny.gguf"), "--threads", threads]
+        source = write_model(folder / "tiny.gguf") if model == "tiny" else model
+        arguments = ["-m", source, "--threads", threads]
         arguments += ["--rerank-model", write_bert(folder / "rank.gguf", pooling=None, labels=1)]
         arguments += ["--chat-template", folder / "template", "--cache-bytes", 4 << 20]
         server = stack.enter_context(ServerProcess(*arguments))

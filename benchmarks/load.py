@@ -26,6 +26,7 @@ from typing import Any
 import psutil
 
 from benchmarks import costly
+from llamaloom.host.cpus import usable_cpus
 from tests.support.server_process import ServerProcess
 from tests.support.tiny_models import write_model
 
@@ -201,8 +202,8 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--costly", type=float, nargs="?", const=80, metavar="SECONDS")
-    parser.add_argument("--model", help="For --costly, in place of a tiny one.")
-    parser.add_argument("--threads", type=int, default=1, help="For --costly.")
+    parser.add_argument("--model", default=costly.MODEL, help='For --costly; or "tiny".')
+    parser.add_argument("--threads", type=int, default=usable_cpus(), help="For --costly.")
     arguments = parser.parse_args()
     report = (
         costly.run(arguments.costly, arguments.model, arguments.threads)

@@ -52,7 +52,7 @@ class Endpoint:
         exchange.model = served.name
         async with service.registry.lease(served):
             caller = Caller(
-                partial(service.preparation.run, lane_for(exchange)),
+                service.preparation.runner(lane_for(exchange)),
                 longest_prompt=served.max_length * MAX_BYTES_PER_TOKEN,
             )
             with working_for(caller):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Literal, TypeVar, get_args
@@ -35,6 +35,16 @@ class Preparation:
         self._pools = {
             lane: ThreadPoolExecutor(threads, f"llamaloom-{lane}") for lane in get_args(Lane)
         }
+
+    def runner(self, lane: Lane) -> Callable[[Callable[[], _T]], Awaitable[_T]]:
+        """`run` for one request, which has one thread at a time however many choices it has."""
+        turn = asyncio.Lock()
+
+        async def run(function: Callable[[], _T]) -> _T:
+            async with turn:
+                return await self.run(lane, function)
+
+        return run
 
     async def run(self, lane: Lane, function: Callable[[], _T]) -> _T:
         """Make a call that changes nothing. While it waits for a grammar, it holds no thread."""

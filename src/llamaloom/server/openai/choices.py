@@ -137,10 +137,10 @@ async def _run_all(
                     for task in done:
                         task.result()
                     continue
-                # One at a time: a prompt that is refused has then been prepared once, not n times.
                 choice, stream = choices[len(tasks)], None
-                if not choice.given_result:
+                if chunks and not choice.given_result:
                     stream = await stack.enter_async_context(choice.events())
+                # A prompt that is refused is refused in its first choice, before any header.
                 if chunks and not tasks:
                     await chunks.exchange.stream()
                 tasks.append(asyncio.ensure_future(_follow(len(tasks), choice, stream, chunks)))
@@ -157,18 +157,17 @@ async def _follow(
     index: int, choice: Choice, stream: Events | None, chunks: _Chunks | None
 ) -> ll.Result:
     async def relay() -> ll.Result:
-        assert stream is not None
+        assert stream and chunks
         async for event in stream:
-            if chunks:
-                await chunks.send(index, choice.delta(event))
+            await chunks.send(index, choice.delta(event))
         return stream.result
 
-    if chunks:
-        few = choice.logprob_count(ll.Result()) <= _FEW_LOGPROBS
-        await chunks.send(index, choice.opening() if few else await off_loop(choice.opening))
+    if chunks is None:
+        return choice.given_result or await even_if_cut_off(choice.call())
+    few = choice.logprob_count(ll.Result()) <= _FEW_LOGPROBS
+    await chunks.send(index, choice.opening() if few else await off_loop(choice.opening))
     result = choice.given_result or await even_if_cut_off(relay())
-    if chunks:
-        await chunks.send(index, choice.closing(result))
+    await chunks.send(index, choice.closing(result))
     return result
 
 
