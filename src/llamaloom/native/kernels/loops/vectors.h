@@ -6,11 +6,12 @@
 #include <math.h>
 #include <string.h>
 
+#include <immintrin.h>
+
 // Tests emulate a set that the host lacks by including other definitions of the intrinsics first.
 #ifdef EMULATED
 #define KEEP(vector) ((void)0)
 #else
-#include <immintrin.h>
 // Pins a value in a register. Otherwise GCC regroups sums or reloads operands, and spills.
 #define KEEP(vector) __asm__("" : "+v"(vector))
 #endif
