@@ -49,7 +49,8 @@ def test_the_estimate_is_within_15_percent_of_resident_memory(tmp_path, kind, op
 
 @linux_only
 def test_rearranged_weights_are_counted(cache, tmp_path):
-    path = resolve(f"{write_llama(tmp_path / 'm', width=512, layers=4)}:Q4_0")
+    # Large enough that rounding up to a huge page does not count.
+    path = resolve(f"{write_llama(tmp_path / 'm', width=1024, layers=4)}:Q4_0")
     assert_close_to_measured(path, pool_size=512)
 
 
