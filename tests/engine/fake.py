@@ -192,5 +192,5 @@ def drain(batcher):
     for _ in range(10_000):
         if not (ready := batcher.ready()):
             return
-        batcher.step(ready)
+        batcher.step(ready, lambda: True)
     raise AssertionError("The engine makes no progress.")

@@ -134,11 +134,12 @@ class Requests(RuleBasedStateMachine):
         self.expected[job] = list(map(log_normaliser, rows))
         self.batcher.add(job)
 
-    @rule(count=st.sampled_from([1, 2, 5, 20]))
-    def step(self, count):
+    @rule(count=st.sampled_from([1, 2, 5, 20]), relayed=st.sampled_from([3, 0, 60]))
+    def step(self, count, relayed):
+        undisturbed = iter([True] * relayed)
         for _ in range(count):
             if ready := self.batcher.ready():
-                self.batcher.step(ready)
+                self.batcher.step(ready, lambda: next(undisturbed, False))
 
     @rule()
     def read(self):

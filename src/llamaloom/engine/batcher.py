@@ -6,8 +6,9 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from llamaloom.engine.admission import Admission
 from llamaloom.engine.backend import Adapters
@@ -17,35 +18,18 @@ from llamaloom.engine.jobs.job import Job, Workspace
 from llamaloom.engine.kv.cache import PrefixCache
 from llamaloom.engine.kv.checkpoints import Checkpoints
 from llamaloom.engine.kv.media import FIRST_ID, chunk_around, edge_after
+from llamaloom.engine.part import FirstTokens, Part, first_tokens, rows_of
 from llamaloom.engine.profile import CPU, Profile
-from llamaloom.engine.sampling.batched import Draw, Sampled
+from llamaloom.engine.relay import Relay
 from llamaloom.engine.scheduler import Demand, Policy, checked_plan, fair
 from llamaloom.engine.speculation.speculator import Speculator
 from llamaloom.errors import InsufficientMemoryError, RequestTimeoutError
 from llamaloom.host.wakeups import Wakeups
-from llamaloom.native.batch import Span
 from llamaloom.vocabulary import Logits
 
 _LEAST_CHECKPOINT_BYTES = 256 << 20
-
-
-@dataclass(slots=True)
-class _Part:
-    """One job's rows in a batch."""
-
-    job: Job[Any]
-    start: int
-    end: int
-    outputs: Sequence[int]
-    draft: list[int] = field(default_factory=list)
-
-    def span(self) -> Span:
-        tape = self.job.tape
-        assert tape.slot is not None
-        outputs = [*self.outputs, *range(self.end, self.end + len(self.draft))]
-        tokens = tape.tokens[self.start : self.end] + self.draft
-        span = Span(tape.slot, self.start, tokens, outputs, self.job.best)
-        return self.job.images.filled(span, tape.tokens) if self.job.images else span
+# Stands for a row of logits whose token is drawn, and which the next batch is overwriting.
+_SPENT_ROW = np.empty((1, 0), np.float32)
 
 
 class Batcher:
@@ -121,14 +105,20 @@ class Batcher:
         jobs = [job for job in self.admission.running if job.tape.pending and not job.blocked]
         return [job for job in jobs if not job.images or self._has_embeddings(job, wake)]
 
-    def step(self, jobs: Sequence[Job[Any]]) -> None:
-        """Compute one batch for some of the `ready` jobs, or make room for one."""
-        jobs = self._same_adapters(jobs)
+    def step(
+        self, ready: Sequence[Job[Any]], undisturbed: Callable[[], bool] | None = None
+    ) -> None:
+        """Compute one batch for some of the `ready` jobs, or make room for one.
+
+        While `undisturbed` says that nothing else is to be done, more batches may follow at once.
+        """
+        jobs = self._same_adapters(ready)
         try:
-            self._step(jobs)
+            self._step(jobs, undisturbed if len(jobs) == len(ready) else None)
         except BaseException as error:
             for job in jobs:
-                job.fail(error)
+                if not job.done:
+                    job.fail(error)
         with self.wakeups.held():
             self._retire(jobs)
         if not self.workspace.memory.backend.overlaps:
@@ -149,7 +139,7 @@ class Batcher:
         stats.used_cells, stats.allocated_cells = memory.ledger.used, memory.backend.cells
         stats.cache_bytes = self.cache.host_bytes
 
-    def _step(self, jobs: Sequence[Job[Any]]) -> None:
+    def _step(self, jobs: Sequence[Job[Any]], undisturbed: Callable[[], bool] | None) -> None:
         memory = self.workspace.memory
         images = self._plan_images(jobs)
         parts = images or self._plan([job for job in jobs if not job.next_chunk])
@@ -165,13 +155,38 @@ class Batcher:
             return
         # Recurrent memory splits a batch wherever its slots do not follow one another.
         parts.sort(key=lambda part: part.job.tape.slot or 0)
+        self._compute(parts, self._relay(parts, undisturbed) if len(parts) == len(jobs) else None)
+
+    def _relay(self, parts: list[Part], undisturbed: Callable[[], bool] | None) -> Relay | None:
+        plain = self._policy is fair and not (self.speculator.model or self._showed_images)
+        if not (undisturbed and plain and self.workspace.memory.backend.overlaps):
+            return None
+        if any(part.draft or len(part.outputs) != 1 or part.end - part.start > 1 for part in parts):
+            return None
+        spent = [_SPENT_ROW] * len(parts)
+        return Relay(
+            self.workspace,
+            parts,
+            lambda drawn, seconds: self._commit(parts, spent, drawn, seconds),
+            lambda: undisturbed() and time.monotonic() < self.deadline,
+        )
+
+    def _compute(self, parts: list[Part], relay: Relay | None) -> None:
+        memory = self.workspace.memory
         spans = [part.span() for part in parts]
         memory.sweep()
-        memory.backend.set_adapters(jobs[0].tape.key.adapters)
+        memory.backend.set_adapters(parts[0].job.tape.key.adapters)
         try:
-            logits, seconds = self.decoder.step(
-                memory.backend, spans, lambda: self._meanwhile(parts)
-            )
+            try:
+                logits, seconds = self.decoder.step(
+                    memory.backend,
+                    spans,
+                    lambda: self._meanwhile(parts, relay),
+                    relay.follow if relay else None,
+                )
+            finally:
+                if relay:
+                    relay.settle()
         except BaseException:
             # A failed decode leaves part of the batch in memory.
             for part in parts:
@@ -180,10 +195,14 @@ class Batcher:
             raise
         if logits is None:
             self._recover(parts)
-        else:
-            self._refused = 0
-            with self.wakeups.held():
-                self._commit(parts, logits, seconds)
+            return
+        self._refused = 0
+        # A shift may grow the pool or run a batch of its own, and either overwrites the logits.
+        if any(part.job.config.overflow for part in parts):
+            logits = logits.copy()
+        rows = rows_of(parts, logits)
+        drawn = (relay and relay.drawn()) or first_tokens(self.workspace, parts, rows)
+        self._commit(parts, rows, drawn, seconds)
 
     def _has_embeddings(self, job: Job[Any], wake: Callable[[], None]) -> bool:
         if not (job.images and (chunk := job.next_chunk)):
@@ -197,11 +216,16 @@ class Batcher:
             wake()
             return False
 
-    def _meanwhile(self, parts: list[_Part]) -> None:
+    def _meanwhile(self, parts: list[Part], relay: Relay | None) -> None:
+        if relay:
+            relay.settle()
         self.wakeups.send()
         for part in parts:
-            if part.outputs:
+            if part.outputs and not part.job.done:
                 _guarded(part.job, part.job.meanwhile)
+        if relay:
+            # A checkpoint must be taken before the next batch begins.
+            relay.prepare(possible=all(self._next_mark(part.job) > part.end for part in parts))
 
     def _same_adapters(self, jobs: Sequence[Job[Any]]) -> Sequence[Job[Any]]:
         """Adapters are set for a whole batch, so the sets in use take turns."""
@@ -214,7 +238,7 @@ class Batcher:
         self._served[chosen] = self.workspace.stats.steps
         return [job for job in jobs if job.tape.key.adapters == chosen]
 
-    def _plan(self, jobs: Sequence[Job[Any]]) -> list[_Part]:
+    def _plan(self, jobs: Sequence[Job[Any]]) -> list[Part]:
         backend = self.workspace.memory.backend
         wishes, budget = demands(jobs), backend.batch_size
         if self._policy is not fair:
@@ -237,10 +261,10 @@ class Batcher:
                 outputs = outputs[: spare + 1]
                 end = outputs[-1] + 1
             spare -= len(outputs) - 1
-            parts.append(_Part(job, start, end, outputs))
+            parts.append(Part(job, start, end, outputs))
         return parts
 
-    def _plan_images(self, jobs: Sequence[Job[Any]]) -> list[_Part]:
+    def _plan_images(self, jobs: Sequence[Job[Any]]) -> list[Part]:
         """A batch holds tokens or embeddings, so the two take turns. Empty if it is the text's."""
         waiting = [(job, chunk.shape) for job in jobs if job.images and (chunk := job.next_chunk)]
         if not waiting or (self._showed_images and len(waiting) < len(jobs)):
@@ -250,13 +274,13 @@ class Batcher:
         room = backend.batch_size
         if causal and any(job.generating and job.streaming for job in jobs):
             room = min(room, self._profile.chunk(self.speculator.throttle.costs.seconds, room))
-        parts: list[_Part] = []
+        parts: list[Part] = []
         for job, shape in waiting[: backend.outputs]:
             start = job.tape.computed
             rows = chunk_around(job.tape.tokens, start)[1] - start
             if shape.causal == causal and (rows <= room or not parts):
                 end = start + min(rows, room)
-                parts.append(_Part(job, start, end, job.outputs(start, end)))
+                parts.append(Part(job, start, end, job.outputs(start, end)))
                 room -= end - start
         return parts
 
@@ -271,7 +295,7 @@ class Batcher:
         marks = (edge_after(tape.tokens, mark) for mark in (due, *job.marks))
         return min(mark for mark in marks if mark > tape.computed)
 
-    def _add_drafts(self, parts: list[_Part], rows: int) -> None:
+    def _add_drafts(self, parts: list[Part], rows: int) -> None:
         memory = self.workspace.memory
         sampling = {p.job: p for p in parts if isinstance(p.job, Generation) and p.outputs}
         spare_outputs = memory.backend.outputs - sum(len(part.outputs) for part in parts)
@@ -288,7 +312,9 @@ class Batcher:
                 sampling[job].draft = draft
                 self.speculator.guard(job.tape)
 
-    def _commit(self, parts: list[_Part], logits: Logits, seconds: float) -> None:
+    def _commit(
+        self, parts: list[Part], rows: list[Logits], drawn: FirstTokens, seconds: float
+    ) -> None:
         memory, stats = self.workspace.memory, self.workspace.stats
         total = sum(part.end - part.start + len(part.draft) for part in parts)
         stats.steps += 1
@@ -305,37 +331,14 @@ class Batcher:
             tape.reached = max(tape.reached, part.end)
             if marked:
                 memory.checkpoint(tape)
-        # A shift may grow the pool or run a batch of its own, and either overwrites the logits.
-        if any(part.job.config.overflow for part in parts):
-            logits = logits.copy()
-        ends = list(itertools.accumulate(len(part.outputs) + len(part.draft) for part in parts))
-        rows = [logits[start:end] for start, end in zip([0, *ends], ends, strict=False)]
-        drawn = self._sample([part.job for part in parts], rows)
-        for part, own in zip(parts, rows, strict=True):
-            if isinstance(first := drawn.get(part.job), BaseException):
-                part.job.fail(first)
-            elif not part.job.done:
-                _guarded(part.job, part.job.consume, own, part.draft, first)
+        with self.wakeups.held():
+            for part, own in zip(parts, rows, strict=True):
+                if isinstance(first := drawn.get(part.job), BaseException):
+                    part.job.fail(first)
+                elif not part.job.done:
+                    _guarded(part.job, part.job.consume, own, part.draft, first)
 
-    def _sample(
-        self, jobs: list[Job[Any]], rows: list[Logits]
-    ) -> dict[Job[Any], Sampled | BaseException]:
-        """Each job's first token. One that follows a draft token depends on that being right."""
-        draws: dict[Job[Any], Draw] = {}
-        for job, own in zip(jobs, rows, strict=True):
-            try:
-                if len(own) and not job.done and (draw := job.draw(own[0])):
-                    draws[job] = draw
-            except BaseException as error:
-                job.fail(error)
-        if shortlisted := self.workspace.memory.backend.shortlisted:
-            asking = [job for job, own in zip(jobs, rows, strict=True) if len(own)]
-            for job, ids in zip(asking, shortlisted, strict=True):
-                if job in draws:
-                    draws[job].ids = ids
-        return dict(zip(draws, self.workspace.sampler.sample(list(draws.values())), strict=True))
-
-    def _recover(self, parts: list[_Part]) -> None:
+    def _recover(self, parts: list[Part]) -> None:
         """The ledger cannot see a window's own pool, in which shared cells are never reused."""
         memory = self.workspace.memory
         self._refused += 1

@@ -41,55 +41,71 @@ class Decoder:
         lost = self._launches[False] - self._launches[True]
         return lost if 0 < lost < math.inf else 0.0
 
-    def decode(
+    def decode(self, backend: Backend, spans: Sequence[Span]) -> tuple[Logits | None, float]:
+        """The logits, or None if the pool had no room, and the seconds that it took."""
+        with self._claim.batch() as granted:
+            self._use_threads(backend, granted, 0)
+            return self._timed(backend, spans, _nothing)
+
+    def step(
         self,
         backend: Backend,
         spans: Sequence[Span],
-        step_rows: int = 0,
-        meanwhile: Callable[[], object] = _nothing,
+        meanwhile: Callable[[], object],
+        follow: Callable[[Logits, float], Sequence[Span] | None] | None = None,
     ) -> tuple[Logits | None, float]:
-        """The logits, or None if the pool had no room, and the seconds that it took.
+        """`decode`, for the step's own batch, whose time tunes the threads.
 
-        `meanwhile` runs while the device computes, or first where that takes this thread.
+        `meanwhile` runs while the device computes, or first where that takes this thread. `follow`
+        may answer a batch's result with a further batch of as many rows.
         """
         if not backend.overlaps:
             meanwhile()
-        with self._claim.batch() as granted:
-            self._stats.threads = self._tuner.threads(granted, self._claim.minimum, step_rows)
-            backend.set_threads(self._stats.threads)
-            start, rows = time.perf_counter(), None
-            if backend.launch(spans):
-                self._launched_in = time.perf_counter() - start
-                try:
-                    if backend.overlaps:
-                        meanwhile()
-                finally:
-                    rows = backend.collect()
-            seconds = time.perf_counter() - start
-        self._stats.decode_seconds += seconds
-        return rows, seconds
+        count, keep = sum(len(span.tokens) for span in spans), False
 
-    def step(
-        self, backend: Backend, spans: Sequence[Span], meanwhile: Callable[[], object]
-    ) -> tuple[Logits | None, float]:
-        """`decode`, for the step's own batch, whose time tunes the threads."""
-        switches, count = _preemptions(), sum(len(span.tokens) for span in spans)
-        rows, seconds = self.decode(backend, spans, count, meanwhile)
-        if rows is None:
-            return None, seconds
-        if backend.overlaps and count <= backend.outputs:
-            steady = count == self._rows
-            # Noise only ever adds time, so the figure falls at once and rises slowly.
-            self._launches[steady] = min(self._launched_in, 1.1 * self._launches[steady])
-        self._rows = count
-        contended = _preemptions() - switches > _CONTENDED_SWITCHES_PER_SECOND * seconds
-        self._tuner.observe(count, seconds, contended)
+        def beside() -> None:
+            nonlocal keep
+            if count <= backend.outputs:
+                steady = count == self._rows
+                # Noise only ever adds time, so the figure falls at once and rises slowly.
+                self._launches[steady] = min(self._launched_in, 1.1 * self._launches[steady])
+            self._rows, keep = count, self._claim.may_keep(granted)
+            meanwhile()
+
+        with self._claim.batch() as granted:
+            self._use_threads(backend, granted, count)
+            switches, start = _preemptions(), time.perf_counter()
+            rows, seconds = self._timed(backend, spans, beside)
+            while rows is not None and keep and follow and (further := follow(rows, seconds)):
+                rows, seconds = self._timed(backend, further, beside)
+        if rows is not None:
+            usual = _CONTENDED_SWITCHES_PER_SECOND * (time.perf_counter() - start)
+            self._tuner.observe(count, seconds, _preemptions() - switches > usual)
         return rows, seconds
 
     def rest(self) -> None:
         """Give up the share of threads."""
         self._stats.threads = 0
         self._claim.rest()
+
+    def _use_threads(self, backend: Backend, granted: int, rows: int) -> None:
+        self._stats.threads = self._tuner.threads(granted, self._claim.minimum, rows)
+        backend.set_threads(self._stats.threads)
+
+    def _timed(
+        self, backend: Backend, spans: Sequence[Span], beside: Callable[[], object]
+    ) -> tuple[Logits | None, float]:
+        start, rows = time.perf_counter(), None
+        if backend.launch(spans):
+            self._launched_in = time.perf_counter() - start
+            try:
+                if backend.overlaps:
+                    beside()
+            finally:
+                rows = backend.collect()
+        seconds = time.perf_counter() - start
+        self._stats.decode_seconds += seconds
+        return rows, seconds
 
 
 if sys.platform == "win32":

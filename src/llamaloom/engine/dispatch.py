@@ -37,6 +37,11 @@ class Gate:
         self._open = False
         self._busy_since: float | None = None
 
+    @property
+    def asks(self) -> bool:
+        """Whether a user's rule must be asked before each batch."""
+        return callable(self._rule) and not self._open
+
     def open(self) -> None:
         """Let the work that is waiting, or else the next to come, run."""
         self._open = True

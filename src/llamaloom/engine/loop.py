@@ -82,7 +82,7 @@ class Loop(Worker):
                 batcher.fail(ready, lambda: failure)
                 return 0.0
         if wait <= 0:
-            batcher.step(ready)
+            batcher.step(ready, None if self._gate.asks else self._commands.empty)
             return 0.0
         batcher.wakeups.send()
         batcher.decoder.rest()

@@ -9,6 +9,7 @@ import llamaloom as ll
 from llamaloom.engine.sampling import sampler
 from llamaloom.engine.sampling.batched import Draw, Sampler
 from llamaloom.engine.sampling.sampler import Sampling, choose, token_logprob
+from llamaloom.errors import ComputeError
 from llamaloom.native.kernels.choice import installed
 from llamaloom.native.kernels.draws import Order, sampling_loops
 
@@ -85,7 +86,7 @@ def test_a_row_that_leaves_no_choice_fails_alone_and_names_its_cause(temperature
     draws = [Draw(row, options, [], 0, bytes) for row in (*rows, good)]
     draws.append(Draw(good, Sampling(banned=tuple(range(300))), [], 0, bytes))
     nan, infinite, fine, banned = Sampler().sample(draws)
-    assert [type(e) for e in (nan, infinite, banned)] == [ll.ModelError] * 2 + [ll.InputError]
+    assert [type(e) for e in (nan, infinite, banned)] == [ComputeError] * 2 + [ll.InputError]
     assert fine[0] == choose(good, options, [], 0, bytes)
     assert type(sample(good, options, Only(np.zeros(300, bool)))) is ll.GrammarError
 
@@ -117,7 +118,7 @@ def test_a_list_longer_than_the_possible_tokens_is_filled_up():
     [{"banned": (9,)}, {"banned": (-1,)}, {"listed": 10}, {"mask": np.ones(8, bool)}, {"min_p": 2}],
 )
 def test_an_order_that_would_reach_outside_its_row_is_refused(fields):
-    with pytest.raises(ValueError, match=r"cannot take|Expected 9"):
+    with pytest.raises(ValueError, match=r"cannot take|Expected an array of shape \(9,"):
         sampling_loops().run([Order(noise(9), noise(9), **fields)])
 
 

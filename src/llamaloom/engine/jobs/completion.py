@@ -21,6 +21,18 @@ class Completion(Generation):
     def blocked(self) -> bool:
         return self.streaming and len(self.mailbox.items) >= WINDOW
 
+    @property
+    def steady(self) -> bool:
+        room = min(self._limit - self._count, self.workspace.context_size - len(self.tape.tokens))
+        # A grammar may force tokens, or end the text.
+        varies = self.generation.constraint or (self.drafter and self.drafter.eager)
+        return (
+            room > 1
+            and len(self.mailbox.items) + 1 < WINDOW
+            and self.pooled
+            and not (self.done or varies)
+        )
+
     def begin(self) -> None:
         super().begin()
         last = len(self.tape.tokens) - 1

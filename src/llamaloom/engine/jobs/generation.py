@@ -71,6 +71,14 @@ class Outcome:
 class Drafter:
     """Follows the tokens of one generation."""
 
+    # Whether it must be asked for a draft at every step.
+    eager = False
+
+    @property
+    def foreseen(self) -> int | None:
+        """After `catch_up`, the token that it expects next."""
+        return None
+
     def reset(self, tokens: list[int]) -> None:
         """The text is now `tokens`."""
 
@@ -129,6 +137,10 @@ class Generation(Job[Outcome]):
     def generating(self) -> bool:  # type: ignore[override]
         """Whether it is past its prompt, and past any long replay."""
         return self._sampled and self.tape.pending <= STREAMING_CHUNK
+
+    @property
+    def foreseen(self) -> int | None:
+        return self.drafter.foreseen if self.drafter else None
 
     @property
     def expected_output(self) -> int:

@@ -123,6 +123,16 @@ class Job(Generic[_R]):
         return without_media(self.tape.tokens) if self.images else self.tape.tokens
 
     @property
+    def steady(self) -> bool:
+        """Whether it will want a step after the one in flight, unless its token ends the text."""
+        return False
+
+    @property
+    def foreseen(self) -> int | None:
+        """The token that its drafter expects next."""
+        return None
+
+    @property
     def expected_output(self) -> int:
         """The cells to plan on for tokens that it has yet to make."""
         return 0

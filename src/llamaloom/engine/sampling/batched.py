@@ -16,6 +16,8 @@ from llamaloom.native.kernels.draws import Drawn, Order, sampling_loops
 from llamaloom.vocabulary import Logits
 
 Sampled = tuple[Choice, TokenLogprob | None]
+# Samples from a row of logits for each draw, given the rows' ids if they hold only their best.
+Prepared = Callable[[Logits, list[list[int]] | None], list[Sampled | BaseException]]
 
 
 @dataclass(slots=True)
@@ -69,6 +71,22 @@ class Sampler:
                 found[index] = error
         return [_by_id(found[index], draw.ids) for index, draw in enumerate(draws)]
 
+    def prepared(self, draws: Sequence[Draw], size: int) -> Prepared:
+        """`sample`, with as much done as can be before the rows, of `size` logits, are there."""
+        run = None
+        if self.loops and all(map(_needs_only_a_token, draws)):
+            row = np.empty(size, np.float32)
+            run = self.loops.planned([_order(draw, row) for draw in draws], size)
+
+        def sample(logits: Logits, ids: list[list[int]] | None) -> list[Sampled | BaseException]:
+            if run and not ids and min(tokens := run(logits)) >= 0:
+                return [(Choice(token), None) for token in tokens]
+            for index, draw in enumerate(draws):
+                draw.raw, draw.ids = logits[index], ids[index] if ids else None
+            return self.sample(draws)
+
+        return sample
+
     def likeliest(self, raw: Logits, count: int) -> tuple[float, tuple[tuple[int, float], ...]]:
         """The row's `log_normaliser`, and its `count` likeliest ids with log-probabilities."""
         if self.loops and (drawn := self.loops.run([Order(None, raw, min(count, len(raw)))])[0]):
@@ -104,6 +122,11 @@ def _by_id(found: Sampled | BaseException, ids: list[int] | None) -> Sampled | B
 
 def _suits_loops(draw: Draw) -> bool:
     return not (draw.confidence or draw.probabilities or draw.options.xtc)
+
+
+def _needs_only_a_token(draw: Draw) -> bool:
+    more = draw.options.adjusts or draw.constraint or draw.logprobs is not None
+    return _suits_loops(draw) and not more
 
 
 def _order(draw: Draw, logits: Logits) -> Order:

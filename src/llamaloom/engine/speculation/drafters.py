@@ -49,6 +49,8 @@ def checked_speculate(name: str, value: Any) -> Any:
 class UserDrafter(Drafter):
     """Runs a user's predictor."""
 
+    eager = True
+
     def __init__(self, predictor: Predictor, vocabulary_size: int) -> None:
         self._predictor = predictor
         self._size = vocabulary_size
@@ -91,11 +93,16 @@ class AutoDrafter(Drafter):
         self._match: Match | None = None
 
     @property
+    def foreseen(self) -> int | None:
+        match = self._match
+        return next(iter(match.continuation(1)), None) if match and match.length else None
+
+    @property
     def astray(self) -> bool:
         """Whether the last token is not the one that it would have drafted."""
         if self._match is None or len(self._unseen) != 1:
             return False
-        return not self._match.length or self._match.continuation(1) != [self._unseen[0][0]]
+        return self.foreseen != self._unseen[0][0]
 
     def reset(self, tokens: list[int]) -> None:
         if self._history is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int64, c_void_p
 from typing import Any, NamedTuple
 
@@ -73,6 +73,29 @@ class SamplingLoops:
             at += 2 + len(pairs)
         return found
 
+    def planned(self, orders: Sequence[Order], size: int) -> Callable[[Logits], list[int]]:
+        """What carries out orders that list nothing, each on its row of a matrix yet to come.
+
+        It gives their tokens, and -1 where `run` would give None.
+        """
+        kept: list[object] = []
+        count = len(orders)
+        if any(o.raw is not None or o.logits is None or len(o.logits) != size for o in orders):
+            raise ValueError(f"A planned order takes one row, of {size:,} logits.")
+        packed = bytearray().join([self._packed(order, kept) for order in orders])
+        draws = (ctypes.c_char * len(packed)).from_buffer(packed)
+        rows = np.frombuffer(packed, np.uint64)[:: _DRAW.size // 8]
+        offsets = np.arange(count, dtype=np.uint64) * np.uint64(size * _FLOAT.itemsize)
+        out = (ctypes.c_double * (2 * count))()
+        call = self._brief if count < _ROWS_WORTH_THE_GIL else self._long
+
+        def run(logits: Logits) -> list[int]:
+            rows[:] = offsets + _address(logits, _FLOAT, (count, size), kept)
+            call(draws, count, self._scratch_address, out)
+            return list(map(int, out[::2]))
+
+        return run
+
     def _packed(self, order: Order, kept: list[object]) -> bytes:
         logits, raw, listed, mask, banned, top_k, temperature, top_p, min_p, uniform = order
         size = len(logits if logits is not None else raw if raw is not None else ())
@@ -83,12 +106,12 @@ class SamplingLoops:
         if size > self._size:
             self._scratch = np.empty(self._bytes_for(size), np.uint8)
             self._size, self._scratch_address = size, self._scratch.ctypes.data
-        first = _address(logits, _FLOAT, size, kept)
+        first = _address(logits, _FLOAT, (size,), kept)
         kept.append(ids := (ctypes.c_int32 * len(banned))(*banned) if banned else None)
         return _DRAW.pack(
             first,
-            first if raw is logits else _address(raw, _FLOAT, size, kept),
-            _address(mask, _BOOL, size, kept),
+            first if raw is logits else _address(raw, _FLOAT, (size,), kept),
+            _address(mask, _BOOL, (size,), kept),
             ctypes.addressof(ids) if ids else 0,
             size,
             len(banned),
@@ -107,10 +130,12 @@ def sampling_loops() -> SamplingLoops | None:
     return SamplingLoops(kernels.c) if kernels and hasattr(kernels.c, "loom_sample") else None
 
 
-def _address(values: NDArray[Any] | None, kind: Any, size: int, kept: list[object]) -> int:
+def _address(
+    values: NDArray[Any] | None, kind: Any, shape: tuple[int, ...], kept: list[object]
+) -> int:
     if values is None:
         return 0
     kept.append(values := np.ascontiguousarray(values, kind))
-    if values.shape != (size,):
-        raise ValueError(f"Expected {size:,} values, not an array of shape {values.shape}.")
+    if values.shape != shape:
+        raise ValueError(f"Expected an array of shape {shape}, not {values.shape}.")
     return values.ctypes.data
