@@ -20,6 +20,7 @@ ROWS = [dict(zip(TABLE[0], cells, strict=True)) for cells in TABLE[1:]]
 
 
 def workbook(path, hidden=(), **sheets):
+    pytest.importorskip("python_calamine")
     book = openpyxl.Workbook()
     book.remove(book.active)
     for title, rows in sheets.items():
@@ -75,7 +76,7 @@ def test_a_stray_cell_in_the_far_corner_is_refused(tmp_path):
     book = openpyxl.Workbook()
     book.active["A1"] = book.active["XFD1048576"] = "text"
     book.save(tmp_path / "in.xlsx")
-    with pytest.raises(InputError, match="stray cell"):
+    with pytest.raises(Error, match="stray cell" if sys.version_info >= (3, 11) else "Python 3.11"):
         data(tmp_path / "in.xlsx")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import itertools
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
@@ -26,6 +27,10 @@ def read_workbook(
     note: Callable[[str], None],
 ) -> Iterator[Row]:
     """The rows of `sheet`, or else of the first visible sheet that has `columns`."""
+    if sys.version_info < (3, 11):
+        raise extras.MissingExtraError(
+            f"{name} is a workbook, which needs Python 3.11 or later.", remedy="Save it as CSV."
+        )
     extras.require("tables", "python_calamine")
     import python_calamine as calamine
 
