@@ -33,7 +33,8 @@ SERVER_FLAGS = {
     # overwrites another conversation. Tokens/s: these flags 26.7; no flags 24.9;
     # -np 4 -kvu -sps 0, which goes through the host cache, 24.6.
     "conversations": "-np 12 -kvu -sps 0.9 -cram 0",
-    # Every slot encodes a picture for itself, which is most of the work.
+    # Every slot encodes a picture for itself, which is most of the work. These flags take 123 s;
+    # -np 8 -kvu was stopped after 280 s.
     "images": "-np 1",
     # Texts/s: -np 16 112; no flags 109; -np 32 -kvu -b 1024 -ub 1024 103; -np 64 -kvu 97;
     # -np 8 -kvu -fa off 66; -np 16 -fa off 62.
