@@ -131,8 +131,22 @@ def test_the_encoding_of_another_script_is_found(text, encoding):
 
 
 def test_the_encoding_that_is_given_overrides_the_guess():
-    content = "id,text\n1,Łódź\n".encode("cp1250")
-    assert data(content, encoding="cp1250") == [{"id": "1", "text": "Łódź"}]
+    content = "id,text\n1,Győr\n".encode("cp1250")
+    assert data(content, encoding="cp1250") == [{"id": "1", "text": "Győr"}]
+
+
+@pytest.mark.parametrize(
+    ("cells", "encoding"),
+    [
+        (["Łódź"], "cp1250"),
+        (["Kraków", "Gdańsk", "Lublin", "Wrocław", "Częstochowa"], "cp1250"),
+        (["Dziękuję", "może jutro"], "cp1250"),
+        (["£5 each", "Þórður", "¿qué tal?", "città più", "½ cup", "Sales £m", "3 m³"], "cp1252"),
+    ],
+)
+def test_the_lines_that_follow_help_to_tell_polish_from_western_text(cells, encoding):
+    content = "\n".join(["text", *cells]).encode(encoding)
+    assert data(content) == [{"text": cell} for cell in cells]
 
 
 def test_a_broken_byte_in_utf8_spoils_only_its_row():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import io
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -31,9 +32,10 @@ _NOT_TEXT = {
     b"\xfd7zXZ": "compressed with xz. Pipe it in through xzcat",
 }
 _UNDECODED = re.compile("[\ud800-\udfff]")
-# The detector takes a country as its prior. With none, a short Windows-1252 line such as "£5 each"
-# is often read as Central European; other scripts are still found with this one.
-_WESTERN = b"fr"
+_SAMPLE_LINES = 200
+# The detector takes a country as its prior. With none it reads "£5 each" as Polish, and with a
+# Western one it reads "Łódź" as "£ódŸ" and "Wrocław" as "Wroc³aw", which no Western text holds.
+_SIGN_IN_A_WORD = re.compile(rb"[A-Za-z\xc0-\xff][\xb1\xb3\xb6\xb9\xbf][a-z]|\xa3[\xe0-\xff]")
 
 # "surrogateescape" gives up on bytes under 128, which UTF-16 errors contain.
 codecs.register_error("llamaloom-mark", lambda error: ("\udcff", error.end))
@@ -99,12 +101,15 @@ def read_pieces(
     picked = ""
     # It lasts to the end of its line, since a piece may end within a character.
     decoder: codecs.IncrementalDecoder | None = None
-    for number, line, ends, last in _raw_pieces(text, name):
+    pieces = _raw_pieces(text, name)
+    while piece := next(pieces, None):
+        number, line, ends, last = piece
         if not (known or picked or line.isascii()):
-            detector = chardetng_py.EncodingDetector()
-            detector.feed(_raw(line) + b"\n" * last, last=last)
-            picked = detector.guess(allow_utf8=True, tld=_WESTERN)
-            if picked != "UTF-8":
+            picked = "UTF-8"
+            if _UNDECODED.search(line):
+                ahead = list(itertools.islice(pieces, _SAMPLE_LINES))
+                pieces = itertools.chain(ahead, pieces)
+                picked = _encoding_of([p[1] + "\n" * p[3] for p in (piece, *ahead)])
                 note(
                     f"Line {number} of {name} is not UTF-8, so it is read as "
                     f"{picked[0].upper()}{picked[1:]}: {_example(line, picked)!r}. "
@@ -119,6 +124,14 @@ def read_pieces(
         else:
             fault = f"Line {number} is not valid {known or picked}. Pass --encoding, or fix it."
             yield Line(number, _UNDECODED.sub("\ufffd", line), fault, ends)
+
+
+def _encoding_of(lines: list[str]) -> str:
+    sample = _raw("".join(filter(_UNDECODED.search, lines)))
+    detector = chardetng_py.EncodingDetector()
+    detector.feed(sample, last=False)
+    country = None if _SIGN_IN_A_WORD.search(sample) else b"fr"
+    return str(detector.guess(allow_utf8=False, tld=country))
 
 
 def _raw(line: str) -> bytes:
