@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamaloom.errors import InputError, ModelError
-from llamaloom.integrations.ray.resources import portable
 from llamaloom.models.cache import remove
 from llamaloom.models.names import find_source
 from llamaloom.runtime.sources import resolve
@@ -52,6 +51,9 @@ def test_a_part_of_one_name_opens_it_with_no_network(cache, hub, part, file):
 
 
 def test_other_nodes_are_given_the_whole_name():
+    pytest.importorskip("ray")
+    from llamaloom.integrations.ray.resources import portable
+
     given = ["135m-inst:f16", "wren-q8", "/mnt/shared/m.gguf", "Org/New"]
     whole = ["Org/Smol-135M-Instruct:F16", "Other/Wren-GGUF/wren-Q8_0.gguf", *given[2:]]
     assert list(map(portable, given)) == whole
