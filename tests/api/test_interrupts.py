@@ -8,6 +8,7 @@ import threading
 import pytest
 
 import llamaloom as ll
+from llamaloom.lazy import cached_property
 from tests.support.tiny_encoders import write_bert
 
 
@@ -56,6 +57,17 @@ def ctrl_c(monkeypatch):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, previous)
+
+
+def test_a_value_that_is_computed_once_holds_no_lock():
+    class Lazy:
+        @cached_property
+        def value(self):
+            return object()
+
+    assert interrupt_at_each_line(lambda: Lazy().value, lambda: Lazy().value) > 2
+    lazy = Lazy()
+    assert lazy.value is lazy.value
 
 
 def read_and_leave(llm, streams):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from llamaloom.chat import rewrites, tool_schemas
@@ -20,6 +20,7 @@ from llamaloom.chat.reply import ReplyShape
 from llamaloom.chat.template import Template
 from llamaloom.chat.tools import Tool
 from llamaloom.errors import InputError
+from llamaloom.lazy import cached_property
 from llamaloom.vocabulary import Vocabulary
 
 _USER = {"role": "user", "content": "sample question"}

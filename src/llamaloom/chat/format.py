@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from llamaloom.chat import rewrites
@@ -25,6 +24,7 @@ from llamaloom.errors import InputError
 from llamaloom.grammar import Grammar
 from llamaloom.grammar.request import schema_of
 from llamaloom.host.images import ImageFile
+from llamaloom.lazy import cached_property
 from llamaloom.vocabulary import Vocabulary
 
 _CUT = "TheReplyGoesOnFromHere"

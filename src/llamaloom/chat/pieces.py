@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from functools import cached_property
 from itertools import takewhile
 
 from llamaloom.errors import GrammarError
+from llamaloom.lazy import cached_property
 from llamaloom.vocabulary import Vocabulary
 
 

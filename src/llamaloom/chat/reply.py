@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Literal
 
 from llamaloom.chat.families import GENERIC, CallSyntax, Family
 from llamaloom.chat.reasoning import ReasoningStyle
 from llamaloom.chat.tools import Tool
+from llamaloom.lazy import cached_property
 
 Start = Literal["open", "reasoning", "answer", "continued"]
 """Where a prompt leaves the model: free to reason, reasoning, past that, or in its answer."""

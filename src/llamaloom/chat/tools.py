@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from llamaloom.chat.arguments.shapes import Shapes
@@ -16,6 +16,7 @@ from llamaloom.errors import GrammarError, InputError
 from llamaloom.grammar.document import Document
 from llamaloom.grammar.relax import names_only, relaxed
 from llamaloom.grammar.schema import rewritten, serialize
+from llamaloom.lazy import cached_property
 
 NAME_CHARACTERS = re.compile(r"[\w./:-]*")
 # OpenAI's, Anthropic's and MCP's.

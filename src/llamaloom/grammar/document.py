@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
 from llamaloom.errors import GrammarError
+from llamaloom.lazy import cached_property
 
 Schema = dict[str, Any]
 

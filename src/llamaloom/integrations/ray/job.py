@@ -7,7 +7,6 @@ chunk that Ray runs twice, after a worker's death, is still written once.
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import logging
 import pickle
@@ -31,6 +30,7 @@ from llamaloom.integrations.ray.resources import (
     portable,
     with_threads,
 )
+from llamaloom.lazy import cached_property
 from llamaloom.models.inspection import fingerprint, read_gguf
 from llamaloom.runtime.sources import resolve
 
@@ -77,7 +77,7 @@ class RayJob:
         )
         self._resources: dict[str, Any] = {"num_cpus": self.pool.cpus, "num_gpus": self.pool.gpus}
 
-    @functools.cached_property
+    @cached_property
     def model(self) -> str:
         """The model's fingerprint. Raises whatever would fail every row."""
         with _plain_errors():
