@@ -1,6 +1,7 @@
 """One client must not hurt the others."""
 
 import asyncio
+import contextlib
 import json
 import os
 import subprocess
@@ -34,7 +35,12 @@ def answer_of(call):
 
 
 def children():
-    return [one for one in psutil.Process().children() if trial.__file__ in one.cmdline()]
+    found = []
+    for one in psutil.Process().children():
+        # It may end at any moment, and another test's child may not be reaped yet.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [one] * (trial.__file__ in one.cmdline())
+    return found
 
 
 @pytest.fixture
