@@ -14,6 +14,7 @@ import pytest
 
 from llamaloom.bulk.reader import Source
 from llamaloom.errors import Error, InputError
+from llamaloom.extras import MissingExtraError
 
 TABLE = [["id", "text"], [1, 'Café, "bon"'], [2, "two\nlines"]]
 ROWS = [dict(zip(TABLE[0], cells, strict=True)) for cells in TABLE[1:]]
@@ -76,7 +77,9 @@ def test_a_stray_cell_in_the_far_corner_is_refused(tmp_path):
     book = openpyxl.Workbook()
     book.active["A1"] = book.active["XFD1048576"] = "text"
     book.save(tmp_path / "in.xlsx")
-    with pytest.raises(Error, match="stray cell" if sys.version_info >= (3, 11) else "Python 3.11"):
+    old = sys.version_info < (3, 11)
+    kind, cause = (MissingExtraError, "Python 3.11") if old else (InputError, "stray cell")
+    with pytest.raises(kind, match=cause):
         data(tmp_path / "in.xlsx")
 
 

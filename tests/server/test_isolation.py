@@ -39,7 +39,8 @@ def children():
     for one in psutil.Process().children():
         # It may end at any moment, and another test's child may not be reaped yet.
         with contextlib.suppress(psutil.NoSuchProcess):
-            found += [one] * (trial.__file__ in one.cmdline())
+            if trial.__file__ in one.cmdline():
+                found.append(one)
     return found
 
 

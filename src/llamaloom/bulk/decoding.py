@@ -109,7 +109,7 @@ def read_pieces(
             if _UNDECODED.search(line):
                 ahead = list(itertools.islice(pieces, _SAMPLE_LINES))
                 pieces = itertools.chain(ahead, pieces)
-                picked = _encoding_of([p[1] + "\n" * p[3] for p in (piece, *ahead)])
+                picked = _encoding_of([piece, *ahead])
                 note(
                     f"Line {number} of {name} is not UTF-8, so it is read as "
                     f"{picked[0].upper()}{picked[1:]}: {_example(line, picked)!r}. "
@@ -126,8 +126,9 @@ def read_pieces(
             yield Line(number, _UNDECODED.sub("\ufffd", line), fault, ends)
 
 
-def _encoding_of(lines: list[str]) -> str:
-    sample = _raw("".join(filter(_UNDECODED.search, lines)))
+def _encoding_of(pieces: list[tuple[int, str, bool, bool]]) -> str:
+    lines = (line + "\n" * last for _, line, _, last in pieces if _UNDECODED.search(line))
+    sample = _raw("".join(lines))
     detector = chardetng_py.EncodingDetector()
     detector.feed(sample, last=False)
     country = None if _SIGN_IN_A_WORD.search(sample) else b"fr"

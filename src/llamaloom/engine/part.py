@@ -49,7 +49,8 @@ def first_tokens(workspace: Workspace, parts: Sequence[Part], rows: list[Logits]
     for index, (job, row) in enumerate(asking):
         try:
             if not job.done and (draw := job.draw(row)):
-                draws[job], draw.ids = draw, shortlists[index] if shortlists else None
+                draw.ids = shortlists[index] if shortlists else None
+                draws[job] = draw
         except BaseException as error:
             job.fail(error)
     return dict(zip(draws, workspace.sampler.sample(list(draws.values())), strict=True))
