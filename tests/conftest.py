@@ -6,8 +6,10 @@ from hypothesis import HealthCheck, settings
 from xdist.scheduler import LoadFileScheduling
 
 import llamaloom as ll
+from llamaloom.native.devices import gpus
 from llamaloom.native.kernels import choice
 from tests.native.kernels import builds
+from tests.support import stand_in_gpu
 from tests.support.tiny_models import KINDS, write_model
 
 _STEADY = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -48,6 +50,15 @@ def tiny_models(tiny_paths):
     yield models
     for model in models.values():
         model.close()
+
+
+@pytest.fixture
+def gpu():
+    """Plugs in a stand-in for a GPU. Call it with the bytes of memory that it is to have."""
+    if gpus():
+        pytest.skip("The stand-in must be the only GPU.")
+    with stand_in_gpu.plugged() as resize:
+        yield resize
 
 
 @pytest.fixture(scope="session")
