@@ -89,3 +89,15 @@ def test_a_batch_that_fails_loses_no_earlier_token_and_no_cell(method):
     later = add(batcher, [1], max_tokens=9)
     drain(batcher)
     assert_equals_solo(later, [1])
+
+
+def test_a_pool_that_could_not_grow_is_tried_again_amid_pipelined_steps():
+    backend = FakeBackend(cells=2048, pool_size=4096, batch_size=64)
+    backend.overlaps = True
+    batcher = make_batcher(backend, context_size=1024)
+    add(batcher, [1], max_tokens=900)
+    batcher.step(batcher.ready())
+    batcher.workspace.memory.ceiling = backend.cells
+    while (ready := batcher.ready()) and batcher.workspace.memory.ceiling < backend.pool_size:
+        batcher.step(ready, lambda: True)
+    assert 256 <= len(backend.batches) <= 256 + 64

@@ -34,6 +34,7 @@ class Admission:
         self._max_running = max_running
         # Lowered by a pause until a job ends, or the paused job would be let straight back in.
         self._allowed = max_running
+        self._retry_growth_at = 0
         self._index = RunningIndex()
         # For a job that waits for a prefix: who computes it, and its length.
         self._leaders: dict[Job[Any], tuple[Job[Any], int]] = {}
@@ -60,8 +61,9 @@ class Admission:
 
     def admit(self) -> None:
         """Start the jobs that there is room for."""
-        if not self.running or self._stats.steps % _GROWTH_PAUSE == 0:
+        if not self.running or self._stats.steps >= self._retry_growth_at:
             self._memory.ceiling = self._memory.backend.pool_size
+            self._retry_growth_at = self._stats.steps + _GROWTH_PAUSE
         if not self.waiting:
             return
         before = set(self.running)
