@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from llamaloom.errors import InputError, ModelError
+from llamaloom.errors import InputError, InsufficientMemoryError, ModelError
 from llamaloom.native.base_context import Floats, float_rows
 from llamaloom.native.batch import Grid
 from llamaloom.native.handle import Handle
@@ -49,9 +49,11 @@ class Projector:
     def __init__(self, path: Path, model: NativeModel, *, threads: int, gpu: bool) -> None:
         self._api = api = _bindings()
         self._vocabulary = model.vocabulary
+        self.threads, self.gpu = threads, gpu
         params = api.mtmd_context_params_default()
         params.use_gpu, params.n_threads = gpu, threads
-        params.print_timings = params.warmup = False
+        # Warming up allocates the compute buffers now, so that a GPU's lack of room shows here.
+        params.print_timings, params.warmup = False, gpu
         self.device = None
         if kernels := model.kernels.kernels:
             self.device = Device(kernels, model.kernels.name, threads=threads, weights_first=True)
@@ -69,6 +71,10 @@ class Projector:
                 model.handle.release()
 
             self._handle = Handle(pointer, free, "projector")
+        # mtmd only logs that a buffer could not be allocated, and would crash on the first image.
+        if isinstance(error := load_failure(f"load {path}", errors), InsufficientMemoryError):
+            self.close()
+            raise error
         if not api.mtmd_support_vision(pointer):
             self.close()
             raise ModelError(f"{path} is a projector for sound, and not for images.")
@@ -88,7 +94,10 @@ class Projector:
     def encode(
         self, size: tuple[int, int], pixels: bytes, skip: int
     ) -> Generator[Floats, None, None]:
-        """The embeddings of each chunk after the first `skip`. `pixels` are rows of RGB bytes."""
+        """The embeddings of each chunk after the first `skip`. `pixels` are rows of RGB bytes.
+
+        After an `InsufficientMemoryError` the compute buffers are gone, and another call would crash.
+        """
         width, height = size
         if len(pixels) != 3 * width * height:
             raise InputError(f"{len(pixels):,} bytes are no image of {width} by {height} pixels.")

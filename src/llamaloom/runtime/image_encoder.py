@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
@@ -10,11 +11,12 @@ from typing import NamedTuple
 
 from llamaloom.engine.cpu.threads import Claim, await_work
 from llamaloom.engine.worker import Worker
-from llamaloom.errors import ClosedError
+from llamaloom.errors import ClosedError, InsufficientMemoryError
 from llamaloom.host.images import ImageFile
+from llamaloom.host.interrupts import held_interrupts
 from llamaloom.host.promise import Promise
 from llamaloom.native.base_context import Floats
-from llamaloom.native.projector import Projector
+from llamaloom.native.projector import Layout, Projector
 from llamaloom.stats import Stats
 
 
@@ -31,15 +33,17 @@ class ImageEncoder(Worker):
     """Encodes one image at a time, so that requests which share one find it done.
 
     It closes `projector` when it ends. The latest embeddings are kept, up to `cache_bytes`.
-    If it `shares` the CPU, other work gets as much time between two chunks as the first took.
+    On the CPU, other work gets as much time between two chunks as the first took. If an image does
+    not fit on the GPU, `on_cpu` gives the projector for it and for all later ones.
     """
 
     def __init__(
-        self, projector: Projector, claim: Claim, cache_bytes: int, stats: Stats, *, shares: bool
+        self, projector: Projector, on_cpu: Callable[[], Projector], cache_bytes: int, stats: Stats
     ) -> None:
-        self._shares = shares
         self._projector = projector
-        self._claim = claim
+        self._on_cpu = on_cpu
+        self._fits_gpu = projector.gpu
+        self._replacing = threading.Lock()
         self._cache_bytes = cache_bytes
         self._stats = stats
         # In order of use. An image that was given up has only its first chunks.
@@ -49,6 +53,11 @@ class ImageEncoder(Worker):
 
     def wake(self) -> None:
         self._orders.put(None)
+
+    def layout(self, width: int, height: int) -> Layout:
+        """What an image of that size is in a prompt. Any thread may ask."""
+        with held_interrupts(), self._replacing:
+            return self._projector.layout(width, height)
 
     def submit(self, order: Order) -> Promise[Sequence[Floats]]:
         """The embeddings of each of the image's chunks."""
@@ -95,20 +104,39 @@ class ImageEncoder(Worker):
         return found
 
     def _compute(self, order: Order, found: list[Floats]) -> None:
+        if self._fits_gpu:
+            try:
+                self._run_projector(order, found)
+            except InsufficientMemoryError:
+                self._fits_gpu = False
+        if not self._fits_gpu:
+            if self._projector.gpu:
+                self._move_to_cpu()
+            self._run_projector(order, found)
+        self._stats.encoded_images += 1
+
+    def _move_to_cpu(self) -> None:
+        projector = self._on_cpu()
+        with self._replacing:
+            self._projector.close()
+            self._projector = projector
+
+    def _run_projector(self, order: Order, found: list[Floats]) -> None:
         self._check(order)
         image, seconds = order.image.decoded(), 0.0
+        # mtmd fixes its threads when it loads, so it takes them all or waits.
+        claim = Claim((self._projector.threads, self._projector.threads))
         with closing(self._projector.encode(image.size, image.tobytes(), len(found))) as chunks:
             while len(found) < order.chunks:
-                self._claim.give_way(seconds if self._shares else 0)
+                claim.give_way(0 if self._projector.gpu else seconds)
                 self._check(order)
                 try:
-                    with self._claim.batch():
+                    with claim.batch():
                         start = time.perf_counter()
                         found.append(next(chunks))
                         seconds = time.perf_counter() - start
                 finally:
-                    self._claim.rest()
-        self._stats.encoded_images += 1
+                    claim.rest()
 
     def _check(self, order: Order) -> None:
         if self._closing or not order.wanted():

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from llamaloom.chat.format import ImageTokens
 from llamaloom.engine.cpu.threads import Claim
 from llamaloom.engine.jobs.images import Chunk
 from llamaloom.engine.kv.media import MAX_CHUNK, chunk_ids
-from llamaloom.errors import ClosedError, InputError
+from llamaloom.errors import ClosedError, InputError, InsufficientMemoryError
 from llamaloom.host.images import ImageFile
 from llamaloom.host.promise import Promise
 from llamaloom.host.reservations import reserve
-from llamaloom.models.inspection import fingerprint, read_gguf
+from llamaloom.models.inspection import GGUFInfo, fingerprint, read_gguf
 from llamaloom.models.projectors import find_projector
 from llamaloom.native.base_context import Floats
 from llamaloom.native.devices import free_vram
@@ -28,10 +31,11 @@ from llamaloom.stats import Stats
 
 _REMEMBERED = 1024
 
+_logger = logging.getLogger("llamaloom")
+
 
 @dataclass(frozen=True)
 class _Loaded:
-    projector: Projector
     encoder: ImageEncoder
     fingerprint: bytes
 
@@ -86,7 +90,7 @@ class Vision:
         """The image's part of a prompt, once `available`. It is decoded, but not yet encoded."""
         loaded, key = self._loaded, (salt, image.digest)
         assert loaded
-        layout = self._layouts.get(key) or self._layout(loaded.projector, image, key)
+        layout = self._layouts.get(key) or self._layout(loaded.encoder, image, key)
         count = sum(isinstance(part, ChunkShape) for part in layout)
 
         def encode(wanted: Callable[[], bool]) -> Promise[Sequence[Floats]]:
@@ -122,29 +126,44 @@ class Vision:
             self._loaded.encoder.join()
 
     def _load(self, path: Path) -> _Loaded:
-        info, weights = read_gguf(path), self._weights
-        digest = fingerprint(info).encode()
-        gpu = weights.placement.gpu_layers > 0
-        # mtmd fixes its threads when it loads, so it takes them all or waits.
-        threads = 1 if gpu else Claim(self._config.threads).most
+        info = read_gguf(path)
+        digest, projector = fingerprint(info).encode(), None
+        if self._weights.placement.gpu_layers:
+            with suppress(InsufficientMemoryError):
+                projector = self._open(info, gpu=True)
+        on_cpu = partial(self._open, info, gpu=False)
+        encoder = ImageEncoder(projector or on_cpu(), on_cpu, self._cache_bytes, self._stats)
+        return _Loaded(encoder, digest)
+
+    def _open(self, info: GGUFInfo, *, gpu: bool) -> Projector:
+        path, weights = info.paths[0], self._weights
+        if weights.placement.gpu_layers and not gpu:
+            _logger.warning(
+                "The GPU has no room for %s, so images are encoded on the CPU, which is slower. "
+                "To make room, lower pool_size or gpu_layers.",
+                path.name,
+            )
         with reserve(
             path.name,
             ram=0 if gpu else info.size,
             vram=info.size if gpu else 0,
             free_vram=free_vram(),
             check=self._config.check_memory,
-            remedy="Lower pool_size or gpu_layers, or pass check_memory=False.",
+            remedy="Lower pool_size, or pass check_memory=False.",
         ):
+            threads = 1 if gpu else Claim(self._config.threads).most
             projector = Projector(path, weights.native, threads=threads, gpu=gpu)
-        claim = Claim((threads, threads))
-        encoder = ImageEncoder(projector, claim, self._cache_bytes, self._stats, shares=not gpu)
-        return _Loaded(projector, encoder, digest)
+        # The size of its compute buffers is known only now.
+        if gpu and not free_vram():
+            projector.close()
+            raise InsufficientMemoryError(f"{path.name} would leave the GPU no room to compute.")
+        return projector
 
-    def _layout(self, projector: Projector, image: ImageFile, key: object) -> Layout:
+    def _layout(self, encoder: ImageEncoder, image: ImageFile, key: object) -> Layout:
         # One at a time: a picture's pixels can take hundreds of megabytes.
         with self._decoding:
             if not (layout := self._layouts.get(key)):
-                layout = self._layouts[key] = projector.layout(*image.decoded().size)
+                layout = self._layouts[key] = encoder.layout(*image.decoded().size)
             if len(self._layouts) > _REMEMBERED:
                 del self._layouts[next(iter(self._layouts))]
         return layout
