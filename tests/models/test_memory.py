@@ -81,7 +81,9 @@ def test_layers_move_to_the_gpu_from_the_output_backwards(info):
     assert [need.model_vram for need in needs] == [0, head, head + block, head + 2 * block]
     assert len({need.model_ram + need.model_vram for need in needs}) == 1
     assert needs[0].vram == 0
-    assert needs[3].context_vram - needs[2].context_vram == 4096 * 2 * 64 * 2
+    assert needs[2].context_vram - needs[1].context_vram == 4096 * 2 * 64 * 2
+    # The cache of a layer in RAM is copied to the GPU for a large batch.
+    assert needs[3].context_vram == needs[2].context_vram
     assert needs[3] == estimate(info, gpu_layers=-1) == estimate(info, gpu_layers=99)
 
 

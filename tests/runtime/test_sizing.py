@@ -1,6 +1,8 @@
-"""What is chosen for a device and its memory. The GPU is simulated: llama.cpp runs on the CPU."""
+"""What is chosen for a device and its memory. The GPU is a stand-in."""
 
+import re
 from dataclasses import replace
+from functools import partial
 
 import gguf
 import numpy as np
@@ -9,7 +11,6 @@ import pytest
 import llamaloom as ll
 from llamaloom.models.inspection import read_gguf
 from llamaloom.native.context import NativeContext
-from llamaloom.runtime import sizing, weights
 from llamaloom.runtime.config import LoadConfig
 from llamaloom.runtime.planning import HEADROOM, Placement, place
 from tests.api.scripts import noise
@@ -17,26 +18,6 @@ from tests.support import tiny_models
 from tests.support.tiny_models import write_model
 
 MIB = 1 << 20
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    """Sets the GPU's size. What is free falls as weights are loaded."""
-
-    def install(size):
-        free, load = [size], weights._load
-
-        def loading(placement, config):
-            model = load(placement, config)
-            free[0] -= placement.need(placement.params(config.context), 256).model_vram
-            return model
-
-        monkeypatch.setattr(weights, "_load", loading)
-        monkeypatch.setattr(weights, "gpus", lambda: ["simulated"])
-        for module in (weights, sizing):
-            monkeypatch.setattr(module, "free_vram", lambda: free[0])
-
-    return install
 
 
 @pytest.fixture
@@ -91,7 +72,8 @@ def test_layers_leave_room_for_the_slots_that_will_be_made(gpu, tiny_paths, sequ
 
 def test_experts_leave_the_gpu_before_layers_do(tiny_paths):
     dense = read_gguf(tiny_paths["attention"])
-    tensors = (replace(t, name=t.name.replace("ffn_up", "ffn_up_exps")) for t in dense.tensors)
+    experts = partial(re.sub, "ffn_(gate|up|down)", r"\g<0>_exps")
+    tensors = (replace(tensor, name=experts(tensor.name)) for tensor in dense.tensors)
     info, config = replace(dense, tensors=tuple(tensors)), LoadConfig()
 
     def just_under(model, layers, experts):

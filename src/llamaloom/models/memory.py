@@ -6,10 +6,11 @@ import math
 import platform
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from llamaloom.errors import InputError
+from llamaloom.models.header import TensorInfo
 from llamaloom.models.inspection import GGUFInfo
 from llamaloom.models.layers import OWN_CACHES, Layer, read_layers, setting
 from llamaloom.models.tensor_types import BY_NAME, PACKED_TYPES
@@ -19,6 +20,7 @@ CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq
 _FLOAT = 4
 _EXPERTS = re.compile(r"\.ffn_[a-z_]+_(ch)?exps")
 _INPUTS = ("token_embd.", "position_embd.", "token_types.", "per_layer_token_embd.")
+_OUTPUTS = ("output.weight", "token_embd.weight")
 _REARRANGED = {"q4_0", "q4_k", "iq4_nl", "mxfp4"}
 if platform.machine().lower() in ("arm64", "aarch64"):
     _REARRANGED |= {"q5_k", "q6_k", "q8_0"}
@@ -71,13 +73,14 @@ def estimate(
     full_window: bool = False,
     cpu_experts: bool | int = False,
     packed: bool = False,
+    lends: bool = False,
 ) -> MemoryEstimate:
     """Estimate the memory of a model and one context. Pass `gpu_layers=0` where there is no GPU.
 
     `sequences` counts native sequences, and `outputs` the most rows of logits in a batch. The
     pool defaults to `context_size` cells for each sequence. A negative `gpu_layers` means all.
     `cpu_experts` is True for all layers, or counts the first ones. `packed` says that our kernels
-    run the model.
+    run the model. With `lends`, a GPU that holds no layer still computes large batches.
     """
     for kind in (key_type, value_type):
         if kind not in CACHE_TYPES:
@@ -103,14 +106,14 @@ def estimate(
     pools = {cells_of(layer) for layer in layers if layer.keys}
     masks = sum(pools) * batch_size * (4 if flash_attention is False else 2)
 
-    def side(part: Sequence[Layer], *, has_output: bool) -> int:
-        steps = [logits if has_output else 0]
-        for layer in part:
-            seen = cells_of(layer) if layer.keys else batch_size
-            scores = layer.heads * seen if flash_attention is False else 0
-            steps.append(_scratch(info, layer, scores, batch_size, sequences))
+    def scratch(layer: Layer) -> int:
+        seen = cells_of(layer) if layer.keys else batch_size
+        scores = layer.heads * seen if flash_attention is False else 0
+        return _scratch(info, layer, scores, batch_size, sequences)
+
+    def side(part: Sequence[Layer], *other_steps: int) -> int:
         # The steps of a batch take turns in one buffer.
-        return sum(map(cache, part)) + max(steps)
+        return sum(map(cache, part)) + max([*map(scratch, part), *other_steps])
 
     offloads = gpu_layers != 0
     tables = (
@@ -118,6 +121,12 @@ def estimate(
     )
     without_experts = layers if cpu_experts is True else layers[:cpu_experts]
     model_ram, model_vram = _weights(info, layers[:first_on_gpu], offloads, without_experts)
+    # For a large batch the GPU computes what lies in RAM too, on a copy of one tensor at a time.
+    lent = [scratch(one) + max(_largest(one.tensors), cache(one)) for one in layers[:first_on_gpu]]
+    lent += [scratch(layer) + _largest(layer.tensors) for layer in without_experts]
+    output = logits
+    if not offloads:
+        output += _largest(tensor for tensor in info.tensors if tensor.name in _OUTPUTS)
     matrices = [tensor for layer in layers[:first_on_gpu] for tensor in layer.tensors]
     matrices += [
         tensor for tensor in info.tensors if tensor.name == "output.weight" and not offloads
@@ -131,8 +140,8 @@ def estimate(
     return MemoryEstimate(
         model_ram + _vocabulary(info),
         model_vram,
-        side(layers[:first_on_gpu], has_output=not offloads) + masks + logits + tables,
-        side(layers[first_on_gpu:], has_output=True) + masks if offloads else 0,
+        side(layers[:first_on_gpu], 0 if offloads else logits) + masks + logits + tables,
+        side(layers[first_on_gpu:], output, *lent) + masks if offloads or lends else 0,
         sum(tensor.bytes for tensor in matrices if tensor.type in twice),
     )
 
@@ -156,6 +165,10 @@ def dominant_type(info: GGUFInfo) -> str:
 
 def _padded(cells: int) -> int:
     return cells + -cells % 256
+
+
+def _largest(tensors: Iterable[TensorInfo]) -> int:
+    return max((tensor.bytes for tensor in tensors), default=0)
 
 
 def _generates(info: GGUFInfo) -> bool:

@@ -22,6 +22,8 @@ from llamaloom.native.shortlists import LENGTH, Shortlists
 MAX_SLOTS = 256
 _NO_ROOM = 1
 _LEAST_GROWTH = 256
+# From so many rows on, llama.cpp computes a batch on the GPU even where the weights are in RAM.
+_LENT_ROWS = 32
 _NO_LOGITS = "The model gives no logits, so it cannot generate or score text."
 
 
@@ -43,6 +45,8 @@ class ContextParams:
     full_window: bool = False
     track_performance: bool = False
     vulkan: bool = False
+    # Whether a GPU computes large batches for layers that lie in RAM.
+    lends: bool = False
     overlaps: bool = False
     shortlists: bool = False
     # For architectures that compute only one sequence at a time, or cannot share their state.
@@ -261,6 +265,11 @@ class NativeContext(BaseContext):
         # llama.cpp wants a row for every slot, and cuts a batch down to the pool's size.
         rows = max(params.batch_size, params.slots)
         cells = max(params.cells, min(rows, params.pool_size), params.slots)
+        flash_attention = params.flash_attention
+        # llama.cpp's test for support has a row for each slot. It takes a layer that is lent for
+        # that batch as unsupported, and attention without it needs gigabytes more.
+        if flash_attention is None and params.lends and params.slots >= _LENT_ROWS:
+            flash_attention = True
         self._allocate(
             f"{params.cells:,} cells",
             n_ctx=cells,
@@ -269,7 +278,7 @@ class NativeContext(BaseContext):
             n_seq_max=params.slots,
             n_outputs_max=min(params.outputs, rows, cells),
             pooling_type=NO_POOLING,
-            flash_attn_type=-1 if params.flash_attention is None else params.flash_attention,
+            flash_attn_type=-1 if flash_attention is None else flash_attention,
             type_k=BY_NAME[params.key_type].code,
             type_v=BY_NAME[params.value_type].code,
             swa_full=params.full_window,

@@ -22,6 +22,8 @@ SPLIT_MODES = ("none", "layer", "row", "tensor")
 _EXPERTS = rb"^blk\.(%b)\.ffn_[a-z_]+_(ch)?exps"
 _EMBEDDINGS = rb"^token_embd\.weight$"
 _NO_ROPE = -1
+_NO_DEVICES = (ctypes.c_void_p * 1)()
+_BY_LAYER = SPLIT_MODES.index("layer")
 
 
 class _Override(ctypes.Structure):
@@ -36,6 +38,7 @@ class NativeModel:
         path: str | os.PathLike[str],
         *,
         vocab_only: bool = False,
+        uses_gpu: bool = True,
         gpu_layers: int = -1,
         mmap: bool = True,
         mlock: bool = False,
@@ -56,7 +59,9 @@ class NativeModel:
         params.main_gpu = main_gpu
         params.tensor_split = split = _tensor_split(tensor_split or (), api.llama_max_devices())
         overrides = _experts_on_cpu(api, cpu_experts) if cpu_experts else None
-        self.kernels = choose(kernels and not vocab_only)
+        if not uses_gpu:
+            params.devices, params.split_mode = ctypes.addressof(_NO_DEVICES), _BY_LAYER
+        self.kernels = choose(kernels and not vocab_only, uses_gpu=uses_gpu)
         self.device = None
         with ExitStack() as load:
             if self.kernels.kernels:

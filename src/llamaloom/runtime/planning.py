@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 from llamaloom.engine.profile import CPU, GPU, Profile
 from llamaloom.models.fitting import fit_gpu_layers
@@ -24,11 +25,15 @@ _LONE_SEQUENCES = ("plamo2",)
 
 @dataclass(frozen=True)
 class Placement:
-    """The last `gpu_layers` are on the GPU, but for the experts of the first `cpu_experts`."""
+    """The last `gpu_layers` are on the GPU, but for the experts of the first `cpu_experts`.
+
+    While it `uses_gpu`, even for no layer, llama.cpp lends it the rest for each large batch.
+    """
 
     gguf: GGUFInfo
     gpu_layers: int = 0
     cpu_experts: int = 0
+    uses_gpu: bool = True
 
     @property
     def profile(self) -> Profile:
@@ -61,6 +66,7 @@ class Placement:
             value_type=value_type,
             full_window=config.full_window,
             track_performance=config.track_performance,
+            lends=self.uses_gpu and self.gpu_layers <= setting(gguf, "block_count"),
             overlaps=on_gpu,
             shortlists=on_gpu,
             lone_sequences=gguf.architecture in _LONE_SEQUENCES,
@@ -82,17 +88,19 @@ class Placement:
             full_window=params.full_window,
             cpu_experts=self.cpu_experts,
             packed=bool(installed().kernels),
+            lends=self.uses_gpu,
         )
 
 
 def place(gguf: GGUFInfo, config: LoadConfig, vram: int) -> Placement:
     """Where the weights go, on GPUs with `vram` bytes free.
 
-    A step reads few of a layer's experts, so they leave the GPU before whole layers do.
+    A step reads few of a layer's experts, so they leave the GPU before whole layers do. A GPU that
+    holds no layer and has no room for a batch either is left alone.
     """
     blocks, context = setting(gguf, "block_count"), config.context
     every, experts = blocks + 1, blocks if config.cpu_experts else 0
-    if (asked := config.gpu_layers) is not None:
+    if asked := config.gpu_layers:
         return Placement(gguf, every if asked < 0 else min(asked, every), experts)
     params, budget = Placement(gguf, every).params(context), int(vram * HEADROOM)
     cells = context.pool_size or max(USEFUL_CONTEXT, (context.context_size or (0,))[0])
@@ -100,8 +108,11 @@ def place(gguf: GGUFInfo, config: LoadConfig, vram: int) -> Placement:
     def need(layers: int, experts: int) -> MemoryEstimate:
         return Placement(gguf, layers, experts).need(params, cells)
 
-    if need(every, blocks).vram < need(every, 0).vram:
+    if need(every, blocks).model_vram < need(every, 0).model_vram:
         fitting = (count for count in range(experts, blocks) if need(every, count).vram <= budget)
         experts = next(fitting, blocks)
-    layers = fit_gpu_layers(gguf, lambda layers: need(layers, experts), vram=budget)
-    return Placement(gguf, layers, experts)
+    if asked is None and (
+        layers := fit_gpu_layers(gguf, partial(need, experts=experts), vram=budget)
+    ):
+        return Placement(gguf, layers, experts)
+    return Placement(gguf, uses_gpu=need(0, 0).vram <= budget)

@@ -49,10 +49,9 @@ class Weights:
         # A projector is looked for later, when the working directory may be another.
         self.source = os.path.abspath(source) if os.path.exists(source) else source
         check_loadable(gguf, vocab_only=config.vocab_only)
-        offloads = gpus() and not config.vocab_only
-        self.placement = (
-            place(gguf, config, available_vram(free_vram())) if offloads else Placement(gguf)
-        )
+        self.placement = Placement(gguf, uses_gpu=False)
+        if gpus() and not config.vocab_only:
+            self.placement = place(gguf, config, available_vram(free_vram()))
         self.native = native = _load(self.placement, config)
         self.adapters = AdapterStore(native, config.on_progress)
         self.vocabulary = words = native.vocabulary
@@ -105,6 +104,7 @@ def _load(placement: Placement, config: LoadConfig) -> NativeModel:
     ):
         return NativeModel(
             path,
+            uses_gpu=placement.uses_gpu,
             gpu_layers=layers,
             mmap=config.mmap,
             mlock=config.mlock,

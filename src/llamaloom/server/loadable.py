@@ -157,7 +157,7 @@ class Loadable(Served[Any]):
         sizes = {name: self.options[name] for name in _SIZES if self.options.get(name) is not None}
         config = checks.parse(ContextConfig(sequences=0, caches_prefixes=True), sizes)
         least, most = config.context_size or (min(trained, USEFUL_CONTEXT), trained)
-        placement = Placement(info)
+        placement = Placement(info, uses_gpu=False)
         need = placement.need(placement.params(config), config.pool_size or least)
         return Facts(info.paths[0], need.ram, min(most, config.pool_size or most))
 
