@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 from xdist.scheduler import LoadFileScheduling
 
 import llamaloom as ll
-from llamaloom.native.devices import gpus
+from llamaloom.native.devices import gpus, missing_backend
 from llamaloom.native.kernels import choice
 from tests.native.kernels import builds
 from tests.support import stand_in_gpu
@@ -19,6 +19,10 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 # A shell starts a background job with Ctrl-C ignored, and the tests' children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Or else each of the tests' processes would warn that it does not use this machine's GPU.
+if missing_backend():
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 
 if builds.SANITIZED:
     choice.LIBRARY = builds.emulated()

@@ -1,7 +1,11 @@
+import os
+
 import pytest
 
+import llamaloom as ll
 from llamaloom.native import devices
 from llamaloom.native.devices import Device
+from llamaloom.runtime import weights
 
 CPU = Device("CPU", "", "cpu", "CPU", 64, 64)
 INTEGRATED = Device("Vulkan0", "", "integrated gpu", "Vulkan", 30, 32)
@@ -26,3 +30,30 @@ def test_an_integrated_gpu_counts_only_where_there_is_no_other(monkeypatch, foun
 def test_cpu_features_leave_out_those_of_other_backends():
     report = "CUDA : ARCHS = 890 | CPU : NEON = 1 | SME = 0 | SVE_CNT = 32 | BLAS : X = 1 | "
     assert devices._cpu_features(report) == ("NEON", "SVE_CNT=32")
+
+
+@pytest.fixture
+def nvidia_driver(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    weights._warn_of_unused_gpu.cache_clear()
+
+
+@pytest.mark.skipif(bool(devices.gpus()), reason="needs a build for the CPU alone")
+def test_a_gpu_that_the_build_cannot_use_is_reported_once(nvidia_driver, tiny_paths, caplog):
+    ll.Model(tiny_paths["attention"], gpu_layers=0).close()
+    assert not caplog.records
+    for _ in range(2):
+        ll.Model(tiny_paths["attention"]).close()
+    (record,) = caplog.records
+    assert 'CMAKE_ARGS="-DGGML_CUDA=on" pip install' in record.getMessage()
+
+
+def test_a_gpu_that_is_hidden_is_not_reported(nvidia_driver, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert devices.missing_backend() is None
+
+
+def test_a_build_with_a_gpu_backend_lacks_none(nvidia_driver, gpu):
+    assert devices.missing_backend() is None

@@ -52,5 +52,6 @@ def _engine_rows() -> list[tuple[str, str]]:
         detail = memory if device.kind.endswith("gpu") else ""
         rows.append(("Device", f"{device.name}: {device.description}{detail}"))
     if not devices.gpus():
-        rows.append(("GPU", "none: there is no GPU, or llama.cpp was built without its backend"))
+        unknown = "none: there is no GPU, or llama.cpp was built without its backend"
+        rows.append(("GPU", devices.missing_backend() or unknown))
     return rows

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from llamaloom.host.gpu_drivers import installed_driver
 from llamaloom.native.library import library
 
 _KINDS = {0: "cpu", 1: "gpu", 2: "integrated gpu", 3: "accelerator"}
+_CPU_BACKENDS = (b"CPU", b"BLAS")
 _POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "dev_count": (_SIZE,),
@@ -21,6 +23,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "dev_type": (ctypes.c_int, _POINTER),
     "dev_memory": (None, _POINTER, ctypes.POINTER(_SIZE), ctypes.POINTER(_SIZE)),
     "dev_backend_reg": (_POINTER, _POINTER),
+    "reg_count": (_SIZE,),
+    "reg_get": (_POINTER, _SIZE),
     "reg_name": (ctypes.c_char_p, _POINTER),
 }
 
@@ -57,6 +61,22 @@ def free_vram() -> int:
 def uses_vulkan() -> bool:
     """Whether any of `gpus()` is driven through Vulkan."""
     return any(device.backend == "Vulkan" for device in gpus())
+
+
+def missing_backend() -> str | None:
+    """If the machine has a GPU's driver and llama.cpp has no backend for a GPU, what to do."""
+    from llama_cpp import __version__ as bindings
+
+    backends = (_ggml("reg_get")(index) for index in range(_ggml("reg_count")()))
+    if any(_ggml("reg_name")(backend) not in _CPU_BACKENDS for backend in backends):
+        return None
+    if not (driver := installed_driver()):
+        return None
+    return (
+        f"This machine has {driver.maker}'s GPU driver, but llama.cpp was built for the CPU alone. "
+        f'To use the GPU, run: CMAKE_ARGS="-D{driver.option}=on" pip install --force-reinstall '
+        f"--no-deps --no-cache-dir llama-cpp-python=={bindings}"
+    )
 
 
 def engine_version() -> str:

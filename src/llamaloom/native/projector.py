@@ -96,7 +96,7 @@ class Projector:
     ) -> Generator[Floats, None, None]:
         """The embeddings of each chunk after the first `skip`. `pixels` are rows of RGB bytes.
 
-        After an `InsufficientMemoryError` the compute buffers are gone, and another call would crash.
+        After an `InsufficientMemoryError` the compute buffers are gone: another call would crash.
         """
         width, height = size
         if len(pixels) != 3 * width * height:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,12 +17,14 @@ from llamaloom.models.layers import memory_kind
 from llamaloom.models.memory import estimate
 from llamaloom.models.preflight import check_loadable
 from llamaloom.models.progress import Progress
-from llamaloom.native.devices import free_vram, gpus
+from llamaloom.native.devices import free_vram, gpus, missing_backend
 from llamaloom.native.model import NativeModel
 from llamaloom.runtime.adapters import AdapterStore
 from llamaloom.runtime.config import LoadConfig
 from llamaloom.runtime.planning import Placement, place
 from llamaloom.runtime.sources import resolve
+
+_logger = logging.getLogger("llamaloom")
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ class Weights:
         self.placement = Placement(gguf, uses_gpu=False)
         if gpus() and not config.vocab_only:
             self.placement = place(gguf, config, available_vram(free_vram()))
+        elif config.gpu_layers != 0 and not config.vocab_only:
+            _warn_of_unused_gpu()
         self.native = native = _load(self.placement, config)
         self.adapters = AdapterStore(native, config.on_progress)
         self.vocabulary = words = native.vocabulary
@@ -80,6 +86,12 @@ class Weights:
         """Free the weights and the adapters, as soon as no context or call uses them."""
         self.adapters.close()
         self.native.close()
+
+
+@functools.cache
+def _warn_of_unused_gpu() -> None:
+    if advice := missing_backend():
+        _logger.warning("%s", advice)
 
 
 def _load(placement: Placement, config: LoadConfig) -> NativeModel:
