@@ -6,8 +6,10 @@ from hypothesis import HealthCheck, settings
 from xdist.scheduler import LoadFileScheduling
 
 import llamaloom as ll
+from llamaloom.engine.profile import CPU
 from llamaloom.native.devices import gpus, missing_backend
 from llamaloom.native.kernels import choice
+from llamaloom.runtime import encoding, planning
 from tests.native.kernels import builds
 from tests.support import stand_in_gpu
 from tests.support.tiny_models import KINDS, write_model
@@ -39,6 +41,18 @@ class _ByFile(LoadFileScheduling):
 
 def pytest_xdist_make_scheduler(config, log):
     return _ByFile(config, log)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu") and gpus():
+        pytest.skip("Models would run on the GPU.")
+
+
+@pytest.fixture
+def cpu_sizes(monkeypatch):
+    """Gives a GPU the CPU's default sizes, so that small inputs fill a batch or grow the pool."""
+    monkeypatch.setattr(planning, "GPU", CPU)
+    monkeypatch.setattr(encoding, "_GPU_BATCH", encoding._CPU_BATCH)
 
 
 @pytest.fixture(scope="session")

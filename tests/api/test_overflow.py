@@ -137,6 +137,7 @@ def test_a_replacement_can_be_replaced_unless_it_caused_a_shift(new_context):
 
 
 @pytest.mark.parametrize("failures", [1, 2])
+@pytest.mark.usefixtures("cpu_sizes")
 def test_a_pool_that_cannot_grow_fails_the_request_and_not_the_process(
     new_llm, monkeypatch, failures
 ):

@@ -32,6 +32,7 @@ def test_importing_loads_no_native_library(child):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Threads are counted in /proc.")
+@pytest.mark.cpu
 def test_an_idle_model_keeps_no_openmp_threads(child):
     code = """
         import os, time

@@ -192,6 +192,7 @@ def test_an_unknown_type_lists_the_known_ones(folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.cpu
 def test_a_decoder_embedder_takes_no_memory_for_logits(cache, tmp_path):
     folder = write_llama(tmp_path / "m", width=32, vocab_size=152_000)
     add_pooling(folder, "lasttoken")

@@ -43,11 +43,13 @@ def info(tmp_path):
         ("hybrid", {"sequences": 16, "batch_size": 256, "outputs": 256}),
     ],
 )
+@pytest.mark.cpu
 def test_the_estimate_is_within_15_percent_of_resident_memory(tmp_path, kind, options):
     assert_close_to_measured(write_sized_model(tmp_path / "m.gguf", kind), **options)
 
 
 @linux_only
+@pytest.mark.cpu
 def test_rearranged_weights_are_counted(cache, tmp_path):
     # Large enough that rounding up to a huge page does not count.
     path = resolve(f"{write_llama(tmp_path / 'm', width=1024, layers=4)}:Q4_0")

@@ -87,6 +87,7 @@ def test_experts_leave_the_gpu_before_layers_do(tiny_paths):
     assert just_under(dense, 3, 0) == (2, 0)
 
 
+@pytest.mark.cpu
 def test_weights_that_are_resident_count_once_and_a_small_context_warns(tiny_paths, ram, caplog):
     with ll.Model(tiny_paths["attention"], mmap=False) as model:
         with model.context(sequences=1) as context:
@@ -98,6 +99,7 @@ def test_weights_that_are_resident_count_once_and_a_small_context_warns(tiny_pat
         assert f"only {model.context(sequences=1).context_size:,} tokens" in caplog.text
 
 
+@pytest.mark.usefixtures("cpu_sizes")
 def test_growth_is_checked_first_and_tried_again_later(tiny_models, ram, monkeypatch):
     made, create = [], NativeContext._create
     with ll.LLM(tiny_models["attention"], threads=1) as llm:

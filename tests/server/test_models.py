@@ -185,6 +185,7 @@ def test_a_load_is_dropped_if_its_client_leaves_before_there_is_room(run):
     run(scenario)
 
 
+@pytest.mark.cpu
 def test_memory_that_others_took_is_made_good_from_idle_models(run, monkeypatch):
     async def scenario(app, http):
         await ask(http, "a")

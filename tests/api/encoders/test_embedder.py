@@ -55,6 +55,7 @@ def test_vectors_match_a_bert_written_in_numpy(files, pooling):
 
 @pytest.mark.parametrize("pooling", ["mean", "cls", "last"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.usefixtures("cpu_sizes")
 def test_a_decoder_reads_a_long_text_in_pieces_to_the_same_vector(tmp_path, kind, pooling):
     texts = [words(600), "ab", "cdefg"]
     with ll.Model(write_model(tmp_path / "m.gguf", kind)) as model:
@@ -155,6 +156,7 @@ def test_a_model_of_another_kind_is_refused_with_the_remedy(files, tmp_path):
             embedder.embed(["ab"])
 
 
+@pytest.mark.cpu
 def test_a_long_text_that_memory_cannot_hold_fails_alone(files, monkeypatch):
     with ll.Embedder(files["encoder"], threads=1) as embedder:
         expected = embedder.embed("a")

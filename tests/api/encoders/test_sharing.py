@@ -47,6 +47,7 @@ def test_concurrent_callers_share_a_batch_and_get_their_own_vectors(files, gate)
     behind_a_held_batch(files["encoder"], gate, ["first"], then)
 
 
+@pytest.mark.usefixtures("cpu_sizes")
 def test_a_query_does_not_wait_for_another_callers_corpus(files, gate):
     async def then(embedder, corpus):
         query = asyncio.create_task(embedder.embed([[7] * 250]))
@@ -70,6 +71,7 @@ def test_a_cancelled_call_stops_within_one_batch(files, gate, name, texts):
     behind_a_held_batch(files[name], gate, texts, then)
 
 
+@pytest.mark.cpu
 def test_full_batches_run_side_by_side_and_a_lone_one_gets_every_thread(files, gate):
     gate.opened.set()
     with ll.Embedder(files["encoder"], threads=2) as embedder:
@@ -79,6 +81,7 @@ def test_full_batches_run_side_by_side_and_a_lone_one_gets_every_thread(files, g
         assert (gate.threads[1:7], len(gate.encoders)) == ([1] * 6, 2)
 
 
+@pytest.mark.cpu
 def test_a_slow_lane_holds_up_no_other(files, monkeypatch):
     compute, calls, others_done = NativeEncoder.compute, itertools.count(), threading.Event()
 
@@ -96,6 +99,7 @@ def test_a_slow_lane_holds_up_no_other(files, monkeypatch):
         assert_allclose(vectors[3], embedder.embed([[10] * 256])[0], atol=3e-3)
 
 
+@pytest.mark.cpu
 def test_busy_lanes_give_way_to_another_user_of_the_threads(files, gate):
     ll.set_thread_limit(2)
     try:

@@ -110,7 +110,8 @@ def test_a_cancelled_request_stops_within_one_step(new_llm):
     streams.append(llm.stream_complete([65], logits_processor=close_at_ten))
     llm.dispatch()
     until(lambda: llm.stats().steps and not llm.stats().running)
-    assert llm.stats().steps == 10
+    # A GPU has begun the next step by then.
+    assert llm.stats().steps == 10 + llm._requests.runtime.backend.overlaps
 
 
 def test_abandoned_streams_and_tasks_free_the_only_sequence(tiny_models):

@@ -76,6 +76,7 @@ def test_salts_keep_tenants_apart_and_the_cache_can_be_cleared(new_llm):
     assert [*counts, computed_by(llm, noise(50))[0]] == [50, 50, 50, 1, 50]
 
 
+@pytest.mark.usefixtures("cpu_sizes")
 def test_the_pool_grows_as_it_is_needed_and_keeps_what_it_holds(new_llm, kind):
     llm = new_llm(kind)
     first = llm.stats().allocated_cells
@@ -88,6 +89,7 @@ def test_the_pool_grows_as_it_is_needed_and_keeps_what_it_holds(new_llm, kind):
     assert kind == "recurrent" or first < 2100 <= llm.stats().allocated_cells
 
 
+@pytest.mark.usefixtures("cpu_sizes")
 def test_a_bulk_job_fills_neither_the_pool_nor_host_memory(new_llm):
     llm = new_llm(sequences=4)
     rows = [[*noise(1500), *noise(100, seed)] for seed in range(1, 60)]
@@ -108,6 +110,7 @@ def test_conversations_behind_a_long_system_prompt_are_kept_once_they_show(new_l
 
 
 @pytest.mark.parametrize("openings", [16, 8])
+@pytest.mark.usefixtures("cpu_sizes")
 def test_the_pool_grows_once_for_a_wave_of_requests_before_they_fill_it(
     new_llm, monkeypatch, openings
 ):
@@ -124,6 +127,7 @@ def test_the_pool_grows_once_for_a_wave_of_requests_before_they_fill_it(
     assert copied == [512]
 
 
+@pytest.mark.usefixtures("cpu_sizes")
 def test_text_that_waiting_requests_share_is_counted_once_when_the_pool_grows(new_llm):
     llm, system = new_llm(dispatch="manual"), noise(300)
     others = [noise(40, 1), [*system, *noise(20, 2)]]

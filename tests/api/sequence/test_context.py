@@ -72,6 +72,7 @@ def test_a_quantized_cache_is_smaller(smol_model):
     assert size("dominant") == size("q8_0") == pytest.approx(size("f16") * 8.5 / 16, rel=0.05)
 
 
+@pytest.mark.usefixtures("cpu_sizes")
 def test_it_reports_its_size_threads_and_timings(new_context):
     context, during = new_context(context_size=300, sequences=2, track_performance=True), []
     seq = context.sequence()

@@ -12,6 +12,8 @@ from llamaloom.native.kernels import build, choice, reference
 from tests.conftest import SMOL
 from tests.support.engine_source import engine_version
 
+pytestmark = pytest.mark.cpu
+
 
 @pytest.fixture
 def afresh():

@@ -12,6 +12,8 @@ from llamaloom.native.quantize import quantize
 from tests.conftest import SMOL
 from tests.support.tiny_models import write_adapter
 
+pytestmark = pytest.mark.cpu
+
 TEXT = "The loom weaves many threads into one cloth, and the weaver counts them all."
 
 
