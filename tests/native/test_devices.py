@@ -7,9 +7,10 @@ from llamaloom.native import devices
 from llamaloom.native.devices import Device
 from llamaloom.runtime import weights
 
+GIB = 1 << 30
 CPU = Device("CPU", "", "cpu", "CPU", 64, 64)
-INTEGRATED = Device("Vulkan0", "", "integrated gpu", "Vulkan", 30, 32)
-CARDS = [Device(f"CUDA{index}", "", "gpu", "CUDA", 10, 24) for index in range(2)]
+INTEGRATED = Device("Vulkan0", "", "integrated gpu", "Vulkan", 30 * GIB, 32 * GIB)
+CARDS = [Device(f"CUDA{index}", "", "gpu", "CUDA", 10 * GIB, 24 * GIB) for index in range(2)]
 
 
 def test_the_engine_reports_its_cpu():
@@ -20,11 +21,12 @@ def test_the_engine_reports_its_cpu():
 
 @pytest.mark.parametrize(
     ("found", "vram", "vulkan"),
-    [([CPU], 0, False), ([INTEGRATED, CPU], 30, True), ([INTEGRATED, *CARDS, CPU], 20, False)],
+    [([CPU], 0, False), ([INTEGRATED, CPU], 29.5, True), ([INTEGRATED, *CARDS, CPU], 19, False)],
 )
 def test_an_integrated_gpu_counts_only_where_there_is_no_other(monkeypatch, found, vram, vulkan):
     monkeypatch.setattr(devices, "devices", lambda: found)
-    assert (devices.free_vram(), devices.uses_vulkan()) == (vram, vulkan)
+    # Half a gibibyte of each is left for its backend's scratch.
+    assert (devices.free_vram(), devices.uses_vulkan()) == (vram * GIB, vulkan)
 
 
 def test_cpu_features_leave_out_those_of_other_backends():

@@ -7,7 +7,8 @@ import llamaloom as ll
 from llamaloom.native.devices import gpus
 from llamaloom.native.kernels.choice import choose
 from tests.api.scripts import noise
-from tests.support.tiny_models import KINDS, write_adapter
+from tests.models.sized_models import write_sized_model
+from tests.support.tiny_models import KINDS, write_adapter, write_model
 from tests.support.tiny_vision import picture, write_pair
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -22,8 +23,8 @@ def answers(path, **options):
         return [list(one) and one.result.tokens for one in streams], llm.model.info.gpu_layers
 
 
-def assert_all_freed():
-    assert all(device.free == device.total for device in gpus())
+def used():
+    return sum(device.total - device.free for device in gpus())
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -35,7 +36,7 @@ def test_auto_answers_at_every_size(gpu, tiny_paths, kind):
         tokens, placed = answers(tiny_paths[kind], flash_attention=False)
         assert tokens == expected
         layers.add(placed)
-        assert_all_freed()
+        assert used() == 0
     assert {0, 3} <= layers
 
 
@@ -49,7 +50,7 @@ def test_all_layers_answer_or_are_refused_at_every_size(gpu, tiny_paths, tmp_pat
             assert answers(tiny_paths["attention"], gpu_layers="all", **options)[1] == 3
         except ll.InsufficientMemoryError:
             refused += 1
-        assert_all_freed()
+        assert used() == 0
     assert 0 < refused < len(SIZES)
 
 
@@ -65,10 +66,10 @@ def test_an_image_is_read_however_little_room_the_model_leaves(gpu, tmp_path, ca
         gpu(1024 * MIB)
         caplog.clear()
         with ll.LLM(path, threads=1) as llm:
-            gpu(1024 * MIB - gpus()[0].free + spare)
+            gpu(used() + spare)
             found.add(tuple(look(llm, picture())))
         on_cpu.append("encoded on the CPU" in caplog.text)
-        assert_all_freed()
+        assert used() == 0
     assert len(found) == 1
     assert (on_cpu[0], on_cpu[-1]) == (False, True)
 
@@ -79,16 +80,12 @@ def test_an_image_that_outgrows_the_projectors_buffers_moves_it_to_the_cpu(gpu, 
         expected = [look(llm, image) for image in (picture(), large, picture(1))]
     with ll.LLM(path, threads=1) as llm:
         found = [look(llm, picture())]
-        gpu(gpus()[0].total - gpus()[0].free)
+        gpu(used())
         assert not caplog.records
         found += [look(llm, large), look(llm, picture(1))]
         assert llm.stats().encoded_images == 3
     assert found == expected
     assert caplog.text.count("encoded on the CPU") == 1
-
-
-def used():
-    return sum(device.total - device.free for device in gpus())
 
 
 @pytest.mark.parametrize("layers", [0, 1, 2])
@@ -109,3 +106,50 @@ def test_a_gpu_that_is_full_is_left_alone(gpu, tiny_paths, gpu_layers):
         assert len(llm.complete(noise(100), max_tokens=3).tokens) == 3
         assert llm.model._weights.native.kernels == choose(uses_gpu=False)
         assert used() == 0
+
+
+@pytest.mark.parametrize("kind", ["attention", "hybrid"])
+def test_auto_leaves_under_15_percent_unused_when_the_model_spills(gpu, tmp_path, kind):
+    path = write_sized_model(tmp_path / "model.gguf", kind, layers=48)
+    for size in (120 * MIB, 160 * MIB):
+        gpu(size)
+        with ll.LLM(path, threads=1) as llm:
+            assert 0 < llm.model.info.gpu_layers < 49
+            assert llm.context_size == 4096
+            assert llm._requests.runtime.backend.grow(4096)
+            assert used() > 0.85 * size
+
+
+@pytest.mark.parametrize(("spare", "on_device"), [(0, False), (64 * MIB, True)])
+def test_the_best_logits_are_picked_on_the_gpu_only_if_it_has_room(gpu, tmp_path, spare, on_device):
+    path = write_model(tmp_path / "m.gguf", user_tokens=[f"<{n}>" for n in range(4000)])
+    with ll.LLM(path, threads=1, batch_size=256, speculate=False, dispatch="manual") as llm:
+        gpu(used() + spare)
+        streams = [llm.stream_complete(noise(5, n), max_tokens=40) for n in range(8)]
+        llm.dispatch()
+        assert [len(list(one) and one.result.tokens) for one in streams] == [40] * 8
+        assert (llm._requests.runtime.backend.shortlisted is not None) == on_device
+
+
+def test_adapters_that_a_full_gpu_has_no_room_for_fail_alone(gpu, tiny_paths, tmp_path):
+    with ll.LLM(tiny_paths["attention"], threads=1) as llm:
+        lora = llm.model.adapter(write_adapter(tmp_path / "lora.gguf"))
+        gpu(used())
+        with pytest.raises(ll.InsufficientMemoryError, match="for adapters"):
+            llm.complete("a", max_tokens=2, lora=lora)
+        assert len(llm.complete("a", max_tokens=2).tokens) == 2
+        gpu(used() + 64 * MIB)
+        assert len(llm.complete("a", max_tokens=2, lora=lora).tokens) == 2
+
+
+@pytest.mark.parametrize(("spare", "replays"), [(0, True), (64 * MIB, False)])
+def test_quantized_keys_are_computed_again_if_there_is_no_room_to_shift_them(
+    gpu, tiny_paths, caplog, spare, replays
+):
+    options = {"context_size": 256, "pool_size": 32_768, "batch_size": 16, "key_type": "q8_0"}
+    with ll.LLM(tiny_paths["attention"], threads=1, **options) as llm:
+        gpu(used() + spare)
+        with caplog.at_level("INFO", "llamaloom.native"):
+            assert len(llm.complete(noise(250), max_tokens=30, overflow="shift").tokens) == 30
+        assert bool(llm.stats().replayed_tokens) == replays
+    assert "failed" not in caplog.text

@@ -12,7 +12,7 @@ import llamaloom as ll
 from llamaloom.models.inspection import read_gguf
 from llamaloom.native.context import NativeContext
 from llamaloom.runtime.config import LoadConfig
-from llamaloom.runtime.planning import HEADROOM, Placement, place
+from llamaloom.runtime.planning import GPU_HEADROOM, HEADROOM, Placement, place
 from tests.api.scripts import noise
 from tests.support import tiny_models
 from tests.support.tiny_models import write_model
@@ -79,7 +79,7 @@ def test_experts_leave_the_gpu_before_layers_do(tiny_paths):
     def just_under(model, layers, experts):
         placement = Placement(model, layers, experts)
         need = placement.need(placement.params(config.context), 4096).vram
-        found = place(model, config, int(need / HEADROOM) - 2)
+        found = place(model, config, int(need / GPU_HEADROOM) - 2)
         return found.gpu_layers, found.cpu_experts
 
     assert place(info, config, 1 << 40) == Placement(info, 3, 0)

@@ -11,15 +11,18 @@ from typing import Any
 import numpy as np
 
 from llamaloom.errors import InputError, InsufficientMemoryError, ModelError
+from llamaloom.host.sizes import format_bytes
 from llamaloom.models.tensor_types import BY_NAME
 from llamaloom.native.base_context import NO_POOLING, BaseContext, Floats, float_rows
 from llamaloom.native.batch import Batch, Span
+from llamaloom.native.devices import can_allocate
 from llamaloom.native.library import quick
 from llamaloom.native.model import NativeModel
 from llamaloom.native.positions import Positions
 from llamaloom.native.shortlists import LENGTH, Shortlists
 
 MAX_SLOTS = 256
+_FLOAT = 4
 _NO_ROOM = 1
 _LEAST_GROWTH = 256
 # From so many rows on, llama.cpp computes a batch on the GPU even where the weights are in RAM.
@@ -47,6 +50,9 @@ class ContextParams:
     vulkan: bool = False
     # Whether a GPU computes large batches for layers that lie in RAM.
     lends: bool = False
+    # What a GPU's compute buffer may grow by: for each cell to shift, and each row under LoRA.
+    shift_bytes: int = 0
+    lora_bytes: int = 0
     overlaps: bool = False
     shortlists: bool = False
     # For architectures that compute only one sequence at a time, or cannot share their state.
@@ -73,7 +79,8 @@ class NativeContext(BaseContext):
         worthwhile = (
             params.shortlists and not params.lone_sequences and model.vocabulary.size > LENGTH
         )
-        self._shortlists = Shortlists(params.slots) if worthwhile else None
+        logits_bytes = params.outputs * model.vocabulary.size * _FLOAT
+        self._shortlists = Shortlists(params.slots, logits_bytes) if worthwhile else None
         self._launched: Sequence[Span] | Floats = ()
         self.slots = params.slots
         self.window = model.window
@@ -162,6 +169,9 @@ class NativeContext(BaseContext):
     def can_shift(self, slot: int) -> bool:
         # Recurrent memory claims that it can, and learned positions are baked into the cells.
         if self.recurrent or not self._model.rotary or self._first_position(slot) != 0:
+            return False
+        # With no room to rotate the keys, llama.cpp would go on with them as they were.
+        if self._params.shift_bytes and not can_allocate(self._params.shift_bytes * self.cells):
             return False
         return bool(quick("llama_memory_can_shift")(self._memory))
 
@@ -293,7 +303,13 @@ class NativeContext(BaseContext):
         self._apply_adapters(self._adapters)
 
     def _apply_adapters(self, adapters: Sequence[tuple[Any, float]]) -> None:
-        count = len(adapters)
+        count, size = len(adapters), self._params.lora_bytes * self._params.batch_size
+        # The next batch would reserve a larger compute buffer, and abort if it found no room.
+        if count and size and not can_allocate(size):
+            raise InsufficientMemoryError(
+                f"The GPU lacks the {format_bytes(size)} that a batch may need for adapters.",
+                remedy="Lower batch_size, pool_size or gpu_layers.",
+            )
         pointer = self._api.llama_adapter_lora_p_ctypes
         pointers = (pointer * count)(
             *(ctypes.cast(a._handle.pointer, pointer) for a, _ in adapters)

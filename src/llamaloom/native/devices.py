@@ -14,6 +14,8 @@ from llamaloom.native.library import library
 
 _KINDS = {0: "cpu", 1: "gpu", 2: "integrated gpu", 3: "accelerator"}
 _CPU_BACKENDS = (b"CPU", b"BLAS")
+# These backends take memory for kernels and scratch as they compute, and abort if there is none.
+_SCRATCH = dict.fromkeys(("CUDA", "MUSA", "ROCm", "Vulkan"), 512 << 20)
 _POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "dev_count": (_SIZE,),
@@ -54,8 +56,13 @@ def gpus() -> list[Device]:
 
 
 def free_vram() -> int:
-    """The free bytes of `gpus()` together; 0 with no GPU."""
-    return sum(device.free for device in gpus())
+    """The bytes of `gpus()` together that may be planned on; 0 with no GPU."""
+    return sum(max(device.free - _SCRATCH.get(device.backend, 0), 0) for device in gpus())
+
+
+def can_allocate(size: int) -> bool:
+    """Whether each of `gpus()` has `size` bytes free."""
+    return all(device.free >= size for device in gpus())
 
 
 def uses_vulkan() -> bool:

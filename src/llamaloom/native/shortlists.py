@@ -12,6 +12,7 @@ import numpy as np
 from llamaloom.errors import ModelError
 from llamaloom.native.base_context import Floats
 from llamaloom.native.batch import Span
+from llamaloom.native.devices import can_allocate
 from llamaloom.native.library import library, quick
 
 LENGTH = 128
@@ -27,10 +28,11 @@ class Shortlists:
     would have suited, and that run must be twice as long each time that they had to come off.
     """
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, logits_bytes: int) -> None:
         self.attached = False
         self._api = library()
         self._slots = slots
+        self._logits_bytes = logits_bytes
         self._chains: list[Any] = []
         self._run = 0
         self._patience = _FIRST_PATIENCE
@@ -46,7 +48,10 @@ class Shortlists:
         elif not self.attached and len(asking) >= _LEAST_ROWS:
             self._run += 1
             if self._run >= self._patience:
-                self._attach(context)
+                self._run = 0
+                # The samplers work on a copy of the logits, and llama.cpp aborts if it has no room.
+                if can_allocate(2 * self._logits_bytes):
+                    self._attach(context)
 
     def read(self, context: int, spans: Sequence[Span]) -> tuple[list[list[int]], Floats]:
         """For each output of the batch, its best ids in rising order, and their logits."""

@@ -8,15 +8,17 @@ from functools import partial
 from llamaloom.engine.profile import CPU, GPU, Profile
 from llamaloom.models.fitting import fit_gpu_layers
 from llamaloom.models.inspection import GGUFInfo
-from llamaloom.models.layers import OWN_CACHES, memory_kind, setting
+from llamaloom.models.layers import OWN_CACHES, memory_kind, read_layers, setting
 from llamaloom.models.memory import MemoryEstimate, dominant_type, estimate
 from llamaloom.native.context import MAX_SLOTS, ContextParams
 from llamaloom.native.kernels.choice import installed
 from llamaloom.runtime.config import ContextConfig, LoadConfig
 
-# The share of free memory that "auto" may plan on, and the fewest rows of logits in a batch.
-HEADROOM = 0.85
+# The shares of free RAM and VRAM that "auto" may plan on.
+HEADROOM, GPU_HEADROOM = 0.85, 0.9
+# The fewest rows of logits in a batch.
 _LEAST_OUTPUTS = 64
+_FLOAT = 4
 # Layers go to a GPU only as far as they leave room for a context of this size.
 USEFUL_CONTEXT = 4096
 # Its graph aborts on a batch of several sequences.
@@ -55,6 +57,12 @@ class Placement:
         )
         # Any work on the CPU is done before a batch's launch returns.
         on_gpu = self.gpu_layers > setting(gguf, "block_count") and not self.cpu_experts
+        layers = read_layers(gguf) if self.uses_gpu else []
+        # Quantized keys are rotated in two float copies of a layer's whole cache.
+        keys = 0 if key_type in ("f32", "f16") else max((one.keys for one in layers), default=0)
+        widest = max(
+            (max(one.hidden, setting(gguf, "embedding_length")) for one in layers), default=0
+        )
         return ContextParams(
             pool_size=0,
             cells=0,
@@ -67,6 +75,8 @@ class Placement:
             full_window=config.full_window,
             track_performance=config.track_performance,
             lends=self.uses_gpu and self.gpu_layers <= setting(gguf, "block_count"),
+            shift_bytes=2 * _FLOAT * keys,
+            lora_bytes=2 * _FLOAT * widest,
             overlaps=on_gpu,
             shortlists=on_gpu,
             lone_sequences=gguf.architecture in _LONE_SEQUENCES,
@@ -102,7 +112,7 @@ def place(gguf: GGUFInfo, config: LoadConfig, vram: int) -> Placement:
     every, experts = blocks + 1, blocks if config.cpu_experts else 0
     if asked := config.gpu_layers:
         return Placement(gguf, every if asked < 0 else min(asked, every), experts)
-    params, budget = Placement(gguf, every).params(context), int(vram * HEADROOM)
+    params, budget = Placement(gguf, every).params(context), int(vram * GPU_HEADROOM)
     cells = context.pool_size or max(USEFUL_CONTEXT, (context.context_size or (0,))[0])
 
     def need(layers: int, experts: int) -> MemoryEstimate:

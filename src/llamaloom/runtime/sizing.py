@@ -13,7 +13,7 @@ from llamaloom.models.layers import setting
 from llamaloom.native.context import ContextParams, NativeContext
 from llamaloom.native.devices import free_vram, uses_vulkan
 from llamaloom.runtime.config import MAX_CELLS, ContextConfig
-from llamaloom.runtime.planning import HEADROOM, USEFUL_CONTEXT, Placement
+from llamaloom.runtime.planning import GPU_HEADROOM, HEADROOM, USEFUL_CONTEXT, Placement
 from llamaloom.runtime.weights import Weights
 
 _SMALLEST_AUTO = 256
@@ -111,7 +111,7 @@ def _spare(weights: Weights, model_ram: int) -> tuple[int, int]:
     """The RAM and VRAM to plan on. Mapped weights still count as available, and others do not."""
     resident = weights.config.mlock or not weights.config.mmap
     ram = available_ram() - (0 if resident else model_ram - weights.native.packed_bytes)
-    return int(ram * HEADROOM), int(available_vram(free_vram()) * HEADROOM)
+    return int(ram * HEADROOM), int(available_vram(free_vram()) * GPU_HEADROOM)
 
 
 def _check_generates(weights: Weights) -> None:

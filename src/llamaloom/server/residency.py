@@ -15,7 +15,7 @@ import llamaloom as ll
 from llamaloom.host.reservations import available_ram, available_vram
 from llamaloom.host.sizes import format_bytes
 from llamaloom.native.devices import free_vram, gpus
-from llamaloom.runtime.planning import HEADROOM
+from llamaloom.runtime.planning import GPU_HEADROOM, HEADROOM
 from llamaloom.server.errors import Refusal, queue_full
 from llamaloom.server.limits import MAX_ROOM_SECONDS, Limits
 from llamaloom.server.loadable import Loadable
@@ -178,7 +178,7 @@ class Residency:
         total = model.need + sum(one.model.need for one in others)
         if model.options.get("gpu_layers") != 0 and gpus():
             budget = self._limits.max_model_bytes or math.inf
-            return total <= budget and coming <= available_vram(free_vram()) * HEADROOM
+            return total <= budget and coming <= available_vram(free_vram()) * GPU_HEADROOM
         return total <= self._budget and coming <= available_ram()
 
     def _least_recently_used(self) -> _State | None:
