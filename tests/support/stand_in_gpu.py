@@ -18,21 +18,23 @@ from filelock import FileLock
 from llamaloom.native.library import library
 from tests.support.engine_source import dev_cache, engine_source
 
-SOURCE = Path(__file__).with_suffix(".c")
+
+def compiled(name, *command):
+    """A library that extends the installed llama.cpp, built by `command` on first use."""
+    ggml, engine = engine_source() / "ggml", Path(library()._lib._name).parent
+    sources = b"".join(part.read_bytes() for part in command if isinstance(part, Path))
+    digest = hashlib.sha256(sources + f"{ggml} {engine}".encode()).hexdigest()
+    target = dev_cache() / f"{name}-{digest[:16]}.so"
+    flags = [f"-I{ggml}/include", f"-I{ggml}/src", f"-L{engine}", f"-Wl,-rpath,{engine}"]
+    flags += ["-shared", "-fPIC", "-lggml", "-lggml-base", "-lggml-cpu"]
+    with FileLock(f"{target}.lock"):
+        if not target.exists():
+            subprocess.run([*command, *flags, "-o", target], check=True)
+    return target
 
 
 def built():
-    """The stand-in's library, compiled on first use."""
-    ggml, engine = engine_source() / "ggml", Path(library()._lib._name).parent
-    digest = hashlib.sha256(SOURCE.read_bytes() + f"{ggml} {engine}".encode()).hexdigest()
-    target = dev_cache() / f"stand-in-gpu-{digest[:16]}.so"
-    with FileLock(f"{target}.lock"):
-        if not target.exists():
-            flags = [f"-I{ggml}/include", f"-I{ggml}/src", f"-L{engine}", f"-Wl,-rpath,{engine}"]
-            libraries = ["-lggml", "-lggml-base", "-lggml-cpu"]
-            command = ["cc", "-O1", "-shared", "-fPIC", *flags, SOURCE, *libraries, "-o", target]
-            subprocess.run(command, check=True)
-    return target
+    return compiled("stand-in-gpu", "cc", Path(__file__).with_suffix(".c"))
 
 
 @contextmanager

@@ -167,6 +167,21 @@ def _add_llama(writer: gguf.GGUFWriter, weights: _Weights) -> None:
         _add_feed_forward(weights, layer)
 
 
+def _add_mixtral(writer: gguf.GGUFWriter, weights: _Weights) -> None:
+    experts = 4
+    _add_shape(writer)
+    writer.add_expert_count(experts)
+    writer.add_expert_used_count(2)
+    shapes = {"gate": (_HIDDEN, WIDTH), "up": (_HIDDEN, WIDTH), "down": (WIDTH, _HIDDEN)}
+    for layer in range(LAYERS):
+        _add_attention(weights, layer)
+        weights.ones(f"blk.{layer}.ffn_norm")
+        weights.matrix(f"blk.{layer}.ffn_gate_inp", experts, WIDTH)
+        for part, (rows, columns) in shapes.items():
+            values = weights.normal(experts, rows, columns) / columns**0.5
+            weights.add(f"blk.{layer}.ffn_{part}_exps.weight", values)
+
+
 def _add_gemma3(writer: gguf.GGUFWriter, weights: _Weights) -> None:
     _add_shape(writer)
     writer.add_sliding_window(WINDOW)
@@ -255,6 +270,7 @@ _ARCHITECTURES: dict[str, tuple[str, Callable[[gguf.GGUFWriter, _Weights], None]
     "window": ("gemma3", _add_gemma3),
     "recurrent": ("mamba", _add_mamba),
     "hybrid": ("lfm2", _add_lfm2),
+    "experts": ("llama", _add_mixtral),
     # These two have M-RoPE, for images.
     "qwen2vl": ("qwen2vl", _add_qwen2vl),
     "qwen35": ("qwen35", _add_qwen35),
