@@ -57,7 +57,7 @@ def measure(
                     f"{subject.job} {index + 1}/{rounds} {who}: "
                     f"{runs[who].rate:.2f} {unit}/s in {runs[who].seconds:.1f} s"
                 )
-        done.append(Round(seed, _revision(), runs))
+        done.append(Round(seed, revision(), runs))
         yield JobResult(unit, subject.contestant, setting, list(done))
 
 
@@ -74,7 +74,8 @@ def _setting(setup: Setup, contestants: Sequence[str]) -> dict[str, str]:
     return setting
 
 
-def _revision() -> str:
+def revision() -> str:
+    """The commit that is checked out."""
     with suppress(OSError, subprocess.CalledProcessError):
         command = ["git", "-C", Path(__file__).parent, "rev-parse", "--short", "HEAD"]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()

@@ -14,6 +14,7 @@ _CHECKS = {
     "repetition": "repeated text {:.0%}",
     "mean_logprob": "mean log-probability {:.2f}",
     "neighbour_cosine": "neighbours' cosine {:.4f}",
+    "busy_share": "device busy {:.0%}",
 }
 _LATENCIES = {
     "first_median_ms": "First token, median",

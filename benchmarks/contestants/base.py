@@ -37,6 +37,8 @@ class Contestant:
     """A loaded model. Each kind overrides the work that it can do."""
 
     concurrent = True
+    # llamaloom reuses neither prefixes nor drafts from requests with another salt.
+    salt = ""
 
     @property
     def pid(self) -> int:

@@ -29,7 +29,7 @@ class Generator(Contestant):
     def chat(self, messages: Messages, max_tokens: int, schema: dict[str, Any] | None) -> Reply:
         ending = {"ignore_eos": True} if schema is None else {"schema": schema}
         try:
-            result = self._llm.chat(messages, max_tokens=max_tokens, **ending)
+            result = self._llm.chat(messages, max_tokens=max_tokens, cache_salt=self.salt, **ending)
         except ll.IncompleteError as error:
             result = error.result
         usage = result.usage

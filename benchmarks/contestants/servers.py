@@ -109,6 +109,8 @@ class Server(Contestant):
         self, messages: Messages, max_tokens: int, schema: dict[str, Any] | None
     ) -> dict[str, Any]:
         body = {"model": self._model, "messages": messages, "max_tokens": max_tokens}
+        if self.salt:
+            body["cache_salt"] = self.salt
         if schema is None:
             return {**body, "temperature": 0, "ignore_eos": True}
         shape = {"type": "json_schema", "json_schema": {"name": "record", "schema": schema}}

@@ -1,0 +1,1 @@
+"""llamaloom against llama-server on an NVIDIA GPU."""
