@@ -9,7 +9,7 @@ from llamaloom.native.kernels.choice import choose
 from tests.api.scripts import noise
 from tests.models.sized_models import write_sized_model
 from tests.support.tiny_models import KINDS, write_adapter, write_model
-from tests.support.tiny_vision import picture, write_pair
+from tests.support.tiny_vision import FAMILIES, picture, write_pair
 
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = [0, *np.geomspace(128 * KIB, 64 * MIB, 20).astype(int).tolist()]
@@ -27,13 +27,14 @@ def used():
     return sum(device.total - device.free for device in gpus())
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_auto_answers_at_every_size(gpu, tiny_paths, kind):
+@pytest.mark.parametrize("kind", [*KINDS, "experts"])
+def test_auto_answers_at_every_size(gpu, tmp_path, kind):
+    path = write_model(tmp_path / "model.gguf", kind)
     # Without flash attention, the order of cells does not change a sum enough to tip a tie.
-    expected, layers = answers(tiny_paths[kind], flash_attention=False)[0], set()
+    expected, layers = answers(path, flash_attention=False)[0], set()
     for size in SIZES:
         gpu(size)
-        tokens, placed = answers(tiny_paths[kind], flash_attention=False)
+        tokens, placed = answers(path, flash_attention=False)
         assert tokens == expected
         layers.add(placed)
         assert used() == 0
@@ -57,6 +58,17 @@ def test_all_layers_answer_or_are_refused_at_every_size(gpu, tiny_paths, tmp_pat
 def look(llm, image):
     content = [{"type": "image", "image": image}, {"type": "text", "text": "What?"}]
     return llm.chat([{"role": "user", "content": content}], max_tokens=4).tokens
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_auto_reads_an_image_at_every_size(gpu, tmp_path, family):
+    path, found = write_pair(tmp_path, family), set()
+    for size in SIZES:
+        gpu(size)
+        with ll.LLM(path, threads=1) as llm:
+            found.add(tuple(look(llm, picture())))
+        assert used() == 0
+    assert len(found) == 1
 
 
 @pytest.mark.parametrize("family", ["tiles", "m-rope"])

@@ -154,7 +154,7 @@ class Vision:
             threads = 1 if gpu else Claim(self._config.threads).most
             projector = Projector(path, weights.native, threads=threads, gpu=gpu)
         # The size of its compute buffers is known only now.
-        if gpu and not free_vram():
+        if gpu and self._config.check_memory and not free_vram():
             projector.close()
             raise InsufficientMemoryError(f"{path.name} would leave the GPU no room to compute.")
         return projector
