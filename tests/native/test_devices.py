@@ -1,10 +1,13 @@
 import os
+from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
 import llamaloom as ll
 from llamaloom.native import devices
 from llamaloom.native.devices import Device
+from llamaloom.native.model import NativeModel
 from llamaloom.runtime import weights
 
 GIB = 1 << 30
@@ -29,6 +32,17 @@ def test_an_integrated_gpu_counts_only_where_there_is_no_other(monkeypatch, foun
     assert (devices.free_vram(), devices.uses_vulkan()) == (vram * GIB, vulkan)
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("options", "room"),
+    [({}, False), ({"tensor_split": [1, 0]}, True), ({"uses_gpu": False}, True)],
+)
+def test_a_full_gpu_counts_only_for_a_model_that_uses_it(monkeypatch, tiny_paths, options, room):
+    with closing(NativeModel(tiny_paths["attention"], **options)) as model:
+        monkeypatch.setattr(devices, "devices", lambda: [CARDS[0], replace(CARDS[1], free=0)])
+        assert model.has_room(GIB) == room
+
+
 def test_cpu_features_leave_out_those_of_other_backends():
     report = "CUDA : ARCHS = 890 | CPU : NEON = 1 | SME = 0 | SVE_CNT = 32 | BLAS : X = 1 | "
     assert devices._cpu_features(report) == ("NEON", "SVE_CNT=32")
@@ -42,7 +56,7 @@ def nvidia_driver(tmp_path, monkeypatch):
     weights._warn_of_unused_gpu.cache_clear()
 
 
-@pytest.mark.skipif(bool(devices.gpus()), reason="needs a build for the CPU alone")
+@pytest.mark.cpu
 def test_a_gpu_that_the_build_cannot_use_is_reported_once(nvidia_driver, tiny_paths, caplog):
     ll.Model(tiny_paths["attention"], gpu_layers=0).close()
     assert not caplog.records

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
@@ -15,7 +16,6 @@ from llamaloom.host.sizes import format_bytes
 from llamaloom.models.tensor_types import BY_NAME
 from llamaloom.native.base_context import NO_POOLING, BaseContext, Floats, float_rows
 from llamaloom.native.batch import Batch, Span
-from llamaloom.native.devices import can_allocate
 from llamaloom.native.library import quick
 from llamaloom.native.model import NativeModel
 from llamaloom.native.positions import Positions
@@ -79,8 +79,11 @@ class NativeContext(BaseContext):
         worthwhile = (
             params.shortlists and not params.lone_sequences and model.vocabulary.size > LENGTH
         )
-        logits_bytes = params.outputs * model.vocabulary.size * _FLOAT
-        self._shortlists = Shortlists(params.slots, logits_bytes) if worthwhile else None
+        # Their samplers work on a copy of the logits, and llama.cpp aborts if it has no room.
+        has_room = functools.partial(
+            model.has_room, 2 * params.outputs * model.vocabulary.size * _FLOAT
+        )
+        self._shortlists = Shortlists(params.slots, has_room) if worthwhile else None
         self._launched: Sequence[Span] | Floats = ()
         self.slots = params.slots
         self.window = model.window
@@ -171,7 +174,7 @@ class NativeContext(BaseContext):
         if self.recurrent or not self._model.rotary or self._first_position(slot) != 0:
             return False
         # With no room to rotate the keys, llama.cpp would go on with them as they were.
-        if self._params.shift_bytes and not can_allocate(self._params.shift_bytes * self.cells):
+        if (size := self._params.shift_bytes * self.cells) and not self._model.has_room(size):
             return False
         return bool(quick("llama_memory_can_shift")(self._memory))
 
@@ -276,8 +279,8 @@ class NativeContext(BaseContext):
         rows = max(params.batch_size, params.slots)
         cells = max(params.cells, min(rows, params.pool_size), params.slots)
         flash_attention = params.flash_attention
-        # llama.cpp's test for support has a row for each slot. It takes a layer that is lent for
-        # that batch as unsupported, and attention without it needs gigabytes more.
+        # llama.cpp tests for support on a batch with a row for each slot. If that moves a layer to
+        # the GPU, it concludes that there is none, and plain attention needs gigabytes more.
         if flash_attention is None and params.lends and params.slots >= _LENT_ROWS:
             flash_attention = True
         self._allocate(
@@ -305,7 +308,7 @@ class NativeContext(BaseContext):
     def _apply_adapters(self, adapters: Sequence[tuple[Any, float]]) -> None:
         count, size = len(adapters), self._params.lora_bytes * self._params.batch_size
         # The next batch would reserve a larger compute buffer, and abort if it found no room.
-        if count and size and not can_allocate(size):
+        if count and not self._model.has_room(size):
             raise InsufficientMemoryError(
                 f"The GPU lacks the {format_bytes(size)} that a batch may need for adapters.",
                 remedy="Lower batch_size, pool_size or gpu_layers.",

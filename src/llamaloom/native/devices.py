@@ -60,11 +60,6 @@ def free_vram() -> int:
     return sum(max(device.free - _SCRATCH.get(device.backend, 0), 0) for device in gpus())
 
 
-def can_allocate(size: int) -> bool:
-    """Whether each of `gpus()` has `size` bytes free."""
-    return all(device.free >= size for device in gpus())
-
-
 def uses_vulkan() -> bool:
     """Whether any of `gpus()` is driven through Vulkan."""
     return any(device.backend == "Vulkan" for device in gpus())

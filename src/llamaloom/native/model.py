@@ -12,6 +12,7 @@ from typing import Any
 from llamaloom.errors import InputError, InsufficientMemoryError, ModelError
 from llamaloom.host.interrupts import held_interrupts
 from llamaloom.models.inspection import GGUFInfo, read_gguf
+from llamaloom.native.devices import gpus
 from llamaloom.native.handle import Handle
 from llamaloom.native.kernels.choice import choose
 from llamaloom.native.kernels.placement import place, shares_embeddings
@@ -59,7 +60,10 @@ class NativeModel:
         params.main_gpu = main_gpu
         params.tensor_split = split = _tensor_split(tensor_split or (), api.llama_max_devices())
         overrides = _experts_on_cpu(api, cpu_experts) if cpu_experts else None
+        shared = [index for index, share in enumerate(split) if share] or range(len(split))
+        self._gpu_indices = [main_gpu] if split_mode == "none" else shared
         if not uses_gpu:
+            self._gpu_indices = []
             params.devices, params.split_mode = ctypes.addressof(_NO_DEVICES), _BY_LAYER
         self.kernels = choose(kernels and not vocab_only, uses_gpu=uses_gpu)
         self.device = None
@@ -95,6 +99,11 @@ class NativeModel:
         self.has_encoder: bool = api.llama_model_has_encoder(pointer)
         self.diffusion: bool = api.llama_model_is_diffusion(pointer)
         self.rotary: bool = api.llama_model_rope_type(pointer) != _NO_ROPE
+
+    def has_room(self, size: int) -> bool:
+        """Whether each GPU that it computes on has `size` bytes free."""
+        found = gpus() if self._gpu_indices else []
+        return all(one.free >= size for at, one in enumerate(found) if at in self._gpu_indices)
 
     def close(self) -> None:
         """Free the weights, as soon as no context or call uses them."""

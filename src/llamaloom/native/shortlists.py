@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -12,7 +12,6 @@ import numpy as np
 from llamaloom.errors import ModelError
 from llamaloom.native.base_context import Floats
 from llamaloom.native.batch import Span
-from llamaloom.native.devices import can_allocate
 from llamaloom.native.library import library, quick
 
 LENGTH = 128
@@ -28,11 +27,11 @@ class Shortlists:
     would have suited, and that run must be twice as long each time that they had to come off.
     """
 
-    def __init__(self, slots: int, logits_bytes: int) -> None:
+    def __init__(self, slots: int, has_room: Callable[[], bool]) -> None:
         self.attached = False
         self._api = library()
         self._slots = slots
-        self._logits_bytes = logits_bytes
+        self._has_room = has_room
         self._chains: list[Any] = []
         self._run = 0
         self._patience = _FIRST_PATIENCE
@@ -49,8 +48,7 @@ class Shortlists:
             self._run += 1
             if self._run >= self._patience:
                 self._run = 0
-                # The samplers work on a copy of the logits, and llama.cpp aborts if it has no room.
-                if can_allocate(2 * self._logits_bytes):
+                if self._has_room():
                     self._attach(context)
 
     def read(self, context: int, spans: Sequence[Span]) -> tuple[list[list[int]], Floats]:

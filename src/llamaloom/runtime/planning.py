@@ -57,12 +57,10 @@ class Placement:
         )
         # Any work on the CPU is done before a batch's launch returns.
         on_gpu = self.gpu_layers > setting(gguf, "block_count") and not self.cpu_experts
-        layers = read_layers(gguf) if self.uses_gpu else []
+        layers = read_layers(gguf)
         # Quantized keys are rotated in two float copies of a layer's whole cache.
         keys = 0 if key_type in ("f32", "f16") else max((one.keys for one in layers), default=0)
-        widest = max(
-            (max(one.hidden, setting(gguf, "embedding_length")) for one in layers), default=0
-        )
+        widest = max([setting(gguf, "embedding_length"), *(one.hidden for one in layers)])
         return ContextParams(
             pool_size=0,
             cells=0,
@@ -121,8 +119,7 @@ def place(gguf: GGUFInfo, config: LoadConfig, vram: int) -> Placement:
     if need(every, blocks).model_vram < need(every, 0).model_vram:
         fitting = (count for count in range(experts, blocks) if need(every, count).vram <= budget)
         experts = next(fitting, blocks)
-    if asked is None and (
-        layers := fit_gpu_layers(gguf, partial(need, experts=experts), vram=budget)
-    ):
+    layers = 0 if asked == 0 else fit_gpu_layers(gguf, partial(need, experts=experts), vram=budget)
+    if layers:
         return Placement(gguf, layers, experts)
     return Placement(gguf, uses_gpu=need(0, 0).vram <= budget)
