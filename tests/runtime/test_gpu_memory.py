@@ -6,6 +6,7 @@ import pytest
 import llamaloom as ll
 from llamaloom.native.devices import gpus
 from llamaloom.native.kernels.choice import choose
+from tests.api.llm.test_concurrency import together
 from tests.api.scripts import noise
 from tests.models.sized_models import write_sized_model
 from tests.support.tiny_models import KINDS, write_adapter, write_model
@@ -16,11 +17,10 @@ SIZES = [0, *np.geomspace(128 * KIB, 64 * MIB, 20).astype(int).tolist()]
 
 
 def answers(path, **options):
-    """Enough requests for pipelined steps and a larger pool, and where the layers were."""
+    """The tokens of a dozen requests at once, and how many layers were on the GPU."""
     with ll.LLM(path, threads=1, dispatch="manual", **options) as llm:
-        streams = [llm.stream_complete(noise(40 + n, n), max_tokens=40) for n in range(12)]
-        llm.dispatch()
-        return [list(one) and one.result.tokens for one in streams], llm.model.info.gpu_layers
+        results = together(llm, [noise(40 + n, n) for n in range(12)], max_tokens=40)
+        return [result.tokens for result in results], llm.model.info.gpu_layers
 
 
 def used():
@@ -137,9 +137,8 @@ def test_the_best_logits_are_picked_on_the_gpu_only_if_it_has_room(gpu, tmp_path
     path = write_model(tmp_path / "m.gguf", user_tokens=[f"<{n}>" for n in range(4000)])
     with ll.LLM(path, threads=1, batch_size=256, speculate=False, dispatch="manual") as llm:
         gpu(used() + spare)
-        streams = [llm.stream_complete(noise(5, n), max_tokens=40) for n in range(8)]
-        llm.dispatch()
-        assert [len(list(one) and one.result.tokens) for one in streams] == [40] * 8
+        results = together(llm, [noise(5, n) for n in range(8)], max_tokens=40)
+        assert [len(result.tokens) for result in results] == [40] * 8
         assert (llm._requests.runtime.backend.shortlisted is not None) == on_device
 
 

@@ -11,6 +11,7 @@ import pytest
 import llamaloom as ll
 from llamaloom.native.devices import gpus
 from llamaloom.runtime import weights
+from tests.api.llm.test_concurrency import together
 from tests.api.scripts import noise
 from tests.support import remote_gpus
 from tests.support.tiny_encoders import write_bert, write_qwen3
@@ -51,12 +52,6 @@ def on_cpu(opener, path, **options):
         yield opened
 
 
-def complete_together(llm, prompts, **options):
-    streams = [llm.stream_complete(prompt, **options) for prompt in prompts]
-    llm.dispatch()
-    return [list(stream) and stream.result.tokens for stream in streams]
-
-
 def assert_greedy_on_cpu(path, prompts, outputs, **options):
     """Each token is the CPU's likeliest after the same text, or tied with it."""
     with on_cpu(ll.LLM, path, threads=1, **options) as llm:
@@ -74,7 +69,7 @@ def test_a_crowd_that_shares_a_prefix_and_grows_the_pool(tmp_path, kind, placeme
     with ll.LLM(
         path, threads=1, dispatch="manual", speculate=False, **PLACEMENTS[placement]
     ) as llm:
-        outputs = complete_together(llm, prompts, max_tokens=40)
+        outputs = [result.tokens for result in together(llm, prompts, max_tokens=40)]
         stats, backend = llm.stats(), llm._requests.runtime.backend
         assert stats.cached_tokens == 9 * 200
         assert kind == "recurrent" or stats.allocated_cells > 1024
@@ -85,7 +80,7 @@ def test_a_crowd_that_shares_a_prefix_and_grows_the_pool(tmp_path, kind, placeme
 def test_experts_in_ram(tmp_path):
     path, prompts = write_model(tmp_path / "model.gguf", "experts"), [noise(100), noise(5, 1)]
     with ll.LLM(path, threads=1, dispatch="manual", cpu_experts=True) as llm:
-        outputs = complete_together(llm, prompts, max_tokens=20)
+        outputs = [result.tokens for result in together(llm, prompts, max_tokens=20)]
     assert_greedy_on_cpu(path, prompts, outputs)
 
 

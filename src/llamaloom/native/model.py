@@ -24,7 +24,6 @@ _EXPERTS = rb"^blk\.(%b)\.ffn_[a-z_]+_(ch)?exps"
 _EMBEDDINGS = rb"^token_embd\.weight$"
 _NO_ROPE = -1
 _NO_DEVICES = (ctypes.c_void_p * 1)()
-_BY_LAYER = SPLIT_MODES.index("layer")
 
 
 class _Override(ctypes.Structure):
@@ -56,7 +55,8 @@ class NativeModel:
         params.vocab_only = vocab_only
         params.n_gpu_layers = gpu_layers
         params.load_mode = int(mmap) + 2 * int(mlock)
-        params.split_mode = SPLIT_MODES.index(split_mode)
+        # The other modes need a device.
+        params.split_mode = SPLIT_MODES.index(split_mode if uses_gpu else "layer")
         params.main_gpu = main_gpu
         params.tensor_split = split = _tensor_split(tensor_split or (), api.llama_max_devices())
         overrides = _experts_on_cpu(api, cpu_experts) if cpu_experts else None
@@ -64,7 +64,7 @@ class NativeModel:
         self._gpu_indices = [main_gpu] if split_mode == "none" else shared
         if not uses_gpu:
             self._gpu_indices = []
-            params.devices, params.split_mode = ctypes.addressof(_NO_DEVICES), _BY_LAYER
+            params.devices = ctypes.addressof(_NO_DEVICES)
         self.kernels = choose(kernels and not vocab_only, uses_gpu=uses_gpu)
         self.device = None
         with ExitStack() as load:

@@ -107,13 +107,12 @@ class ImageEncoder(Worker):
         if self._fits_gpu:
             try:
                 self._run_projector(order, found)
+                return
             except InsufficientMemoryError:
                 self._fits_gpu = False
-        if not self._fits_gpu:
-            if self._projector.gpu:
-                self._move_to_cpu()
-            self._run_projector(order, found)
-        self._stats.encoded_images += 1
+        if self._projector.gpu:
+            self._move_to_cpu()
+        self._run_projector(order, found)
 
     def _move_to_cpu(self) -> None:
         projector = self._on_cpu()
@@ -137,6 +136,7 @@ class ImageEncoder(Worker):
                         seconds = time.perf_counter() - start
                 finally:
                     claim.rest()
+        self._stats.encoded_images += 1
 
     def _check(self, order: Order) -> None:
         if self._closing or not order.wanted():
