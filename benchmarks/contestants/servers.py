@@ -109,12 +109,14 @@ class Server(Contestant):
         self, messages: Messages, max_tokens: int, schema: dict[str, Any] | None
     ) -> dict[str, Any]:
         body = {"model": self._model, "messages": messages, "max_tokens": max_tokens}
+        # Left out, these would come from the model's recommendation, which servers apply unalike.
+        body |= {"temperature": 0, "repeat_penalty": 1}
         if self.salt:
             body["cache_salt"] = self.salt
         if schema is None:
-            return {**body, "temperature": 0, "ignore_eos": True}
+            return {**body, "ignore_eos": True}
         shape = {"type": "json_schema", "json_schema": {"name": "record", "schema": schema}}
-        return {**body, "temperature": 0, "response_format": shape}
+        return {**body, "response_format": shape}
 
     @contextmanager
     def _request(self, path: str, body: dict[str, Any] | None = None) -> Iterator[HTTPResponse]:

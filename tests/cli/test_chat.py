@@ -27,7 +27,7 @@ def chat(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(*lines):
-        arguments = ["-m", model, "--threads", "1", "--max-tokens", "12"]
+        arguments = ["-m", model, "--threads", "1", "--max-tokens", "12", "--temperature", "0"]
         return CliRunner().invoke(command, arguments, input="\n".join(lines) + "\n")
 
     return run
@@ -102,7 +102,7 @@ def test_in_a_terminal_a_paste_is_one_message_and_ctrl_c_keeps_the_chat(model, t
     ours, theirs = pty.openpty()
     settings = {"TERM": "xterm", "XDG_STATE_HOME": str(tmp_path), "PROMPT_TOOLKIT_NO_CPR": "1"}
     process = subprocess.Popen(
-        [sys.executable, "-m", "llamaloom", "chat", "-m", model, "--threads", "1"],
+        [sys.executable, "-m", "llamaloom", "chat", "-m", model, "--threads=1", "--seed=1"],
         **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
         env={**os.environ, **settings},
         cwd=tmp_path,

@@ -23,14 +23,14 @@ def run(*args, stdin=b""):
 
 def test_the_answer_goes_to_stdout_and_speeds_to_stderr(smol_model):
     code, out, err = run(
-        "-m", SMOL, "What is the capital of France?", "--max-tokens", 12, "--stats"
+        "-m", SMOL, "What is the capital of France?", "--max-tokens", 12, "--stats", "--seed=1"
     )
     assert (code, "Paris" in out, "tokens/s" in out, "tokens/s" in err) == (0, True, False, True)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_stdin_gives_what_an_argument_gives(tiny_paths, encoding):
-    options = ("-m", tiny_paths["attention"], "--raw", "--max-tokens", 8)
+    options = ("-m", tiny_paths["attention"], "--raw", "--max-tokens", 8, "--seed", 1)
     assert run(*options, stdin="é\r\nb".encode(encoding)) == run(*options, "é\nb")
 
 

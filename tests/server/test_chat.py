@@ -39,9 +39,9 @@ def text(answer):
     return answer.choices[0].message.content
 
 
-def test_the_defaults_are_openais(chat, files):
+def test_a_request_samples_by_default(chat, files):
     with ll.LLM(files["llm"], threads=1, context_size=CONTEXT) as llm:
-        wanted = llm.chat(HELLO, temperature=1, top_k=0, top_p=1, seed=5, max_tokens=24)
+        wanted = llm.chat(HELLO, temperature=0.8, top_k=40, top_p=0.95, seed=5, max_tokens=24)
         penalised = llm.chat(HELLO, frequency_penalty=2, penalty_window="output", max_tokens=24)
     answer = chat(seed=5)
     assert text(answer) == wanted.text

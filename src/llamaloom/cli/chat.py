@@ -14,6 +14,7 @@ from llamaloom.cli.chat_input import piped_lines, typed_lines
 from llamaloom.cli.chat_session import COMMANDS, Session
 from llamaloom.cli.progress import progress_bars
 from llamaloom.errors import Error
+from llamaloom.models.recommendations import default_sampling
 
 
 @click.command()
@@ -39,6 +40,7 @@ def command(
     engine = {"sequences": 1, **shared.engine_keywords(options)}
     with progress_bars() as on_progress:
         llm = LLM(source, on_progress=on_progress, **engine)
+    keywords = default_sampling(llm.model.info.metadata) | keywords
     with llm:
         display = Display()
         session = Session(llm, display, system, keywords)

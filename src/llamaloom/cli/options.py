@@ -41,7 +41,7 @@ _ENGINE = {
 
 _SAMPLING = {
     "max_tokens": (click.IntRange(min=0), "The most tokens to generate."),
-    "temperature": (click.FloatRange(min=0), "0, the default, always takes the likeliest token."),
+    "temperature": (click.FloatRange(min=0), "0 always takes the likeliest token."),
     "top_k": (click.IntRange(min=0), "Sample among this many tokens; 0 for all."),
     "top_p": (click.FloatRange(0, 1), "Sample among tokens that make up this probability."),
     "min_p": (click.FloatRange(0, 1), "Drop tokens under this share of the best probability."),

@@ -21,6 +21,7 @@ from llamaloom.cli.progress import progress_bars
 from llamaloom.errors import InputError
 from llamaloom.events import TextEvent
 from llamaloom.host.images import read_image
+from llamaloom.models.recommendations import default_sampling
 from llamaloom.models.sources import parse_hub
 
 
@@ -61,6 +62,8 @@ def command(prompt: str | None, source: str, system: str | None, **options: Any)
         llm = LLM(source, on_progress=on_progress, **shared.engine_keywords(options))
         if images:
             llm._requests.runtime.vision.require()
+    if not keywords.keys() & {"schema", "choices", "regex"}:
+        keywords = default_sampling(llm.model.info.metadata) | keywords
     with llm:
         if pipe and (before := pipe.read(wait=bool(options["stdin"])).rstrip()):
             text = f"{before}\n\n{text}"

@@ -27,6 +27,8 @@ _SETTINGS = {
 }
 # What transformers samples with, where a file asks for sampling and does not say how.
 _IMPLIED = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
+# Greedy text tends to loop, and sampling from the whole vocabulary lets junk in.
+_USUAL = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
 
 
 def recommended_sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,6 +37,11 @@ def recommended_sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:
     found = {name: value for name, value in found.items() if value is not None}
     # A cut-off means nothing to a greedy request, and converters leave out a temperature of 1.
     return {"temperature": 1.0, **found} if found.keys() & {"top_k", "top_p", "min_p"} else found
+
+
+def default_sampling(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """What `run`, `chat` and the server sample with, where a request does not say."""
+    return _USUAL | recommended_sampling(metadata)
 
 
 def sampling_metadata(generation: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,8 +7,12 @@ import re
 from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
+from typing_extensions import Self
 
+from llamaloom.models.recommendations import default_sampling
 from llamaloom.server.bodies import Body
+from llamaloom.server.exchange import Exchange
+from llamaloom.server.service import Service
 
 _TOKEN_ID = re.compile(r"-?[0-9]{1,18}")
 _SAME_NAME = (
@@ -77,18 +81,18 @@ def token_limit(least: int) -> PlainValidator:
 
 
 class SamplingBody(Body):
-    """A request that generates. The defaults are OpenAI's, not the library's."""
+    """A request that generates."""
 
     stream: bool = False
-    temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, ge=0, le=1)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64)
     stop: Annotated[list[str] | None, PlainValidator(_stops)] = None
     logit_bias: Annotated[dict[int, float] | None, PlainValidator(_bias)] = None
 
-    top_k: int = Field(0, ge=-1, lt=1 << 31)
+    top_k: int | None = Field(None, ge=-1, lt=1 << 31)
     min_p: float | None = Field(None, ge=0, le=1)
     repeat_penalty: float | None = Field(None, ge=0.001, le=1000)
     ignore_eos: bool | None = None
@@ -96,13 +100,22 @@ class SamplingBody(Body):
 
     aliases = {"repetition_penalty": "repeat_penalty", "max_new_tokens": "max_tokens"}  # noqa: RUF012
 
+    @classmethod
+    async def read_for(cls, service: Service, exchange: Exchange) -> Self:
+        """`read`, with the model's own sampling for what the request leaves out."""
+        body = await cls.read(exchange, service.limits)
+        defaults = default_sampling(service.llm.engine.model.info.metadata)
+        for name in defaults.keys() & cls.model_fields.keys() - body.model_fields_set:
+            setattr(body, name, defaults[name])
+        return body
+
     def keywords(self, choice: int) -> dict[str, Any]:
         """The keywords for one of a prompt's `n` choices. Each has a seed of its own."""
         # To llama.cpp's clients, -1 means a random seed.
         seed = None if self.seed == -1 else self.seed
         return {
             **{name: getattr(self, name) for name in _SAME_NAME},
-            "top_k": max(self.top_k, 0),
+            "top_k": self.top_k and max(self.top_k, 0),
             "penalty_window": "output",
             "seed": (seed + choice) % (1 << 64) if seed is not None and choice else seed,
         }

@@ -14,7 +14,7 @@ from llamaloom.server.service import Service
 async def create(service: Service, exchange: Exchange) -> None:
     """Answer a conversation."""
     llm = service.llm.engine
-    body = await MessagesBody.read(exchange, service.limits)
+    body = await MessagesBody.read_for(service, exchange)
     messages, keywords = body.chat()
     check_prompt("messages", messages, keywords, llm.context_size)
     writer = MessageWriter(llm.model, service.llm.name, body.max_tokens)

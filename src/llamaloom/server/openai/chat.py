@@ -74,7 +74,7 @@ class _ChatBody(ChoicesBody, ChatBody):
 async def chat_completions(service: Service, exchange: Exchange) -> None:
     """Answer a conversation."""
     llm = service.llm.engine
-    body = await _ChatBody.read(exchange, service.limits)
+    body = await _ChatBody.read_for(service, exchange)
     shared = body.chat_keywords()
     check_prompt("messages", body.messages, shared, llm.context_size)
     choices = [_Reply(llm, body.messages, {**body.keywords(i), **shared}) for i in range(body.n)]

@@ -62,7 +62,7 @@ class _Prompt:
 async def completions(service: Service, exchange: Exchange) -> None:
     """Continue one prompt or several."""
     llm = service.llm.engine
-    body = await _CompletionBody.read(exchange, service.limits)
+    body = await _CompletionBody.read_for(service, exchange)
     longest = max((len(one.encode()) for one in body.prompt if isinstance(one, str)), default=0)
     check_length("prompt", longest + len(body.suffix.encode()), llm.context_size)
     if body.suffix and llm.model.special_tokens.infill_middle is None:

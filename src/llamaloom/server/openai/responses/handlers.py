@@ -28,7 +28,7 @@ _SALT_HEADER = "x-cache-salt"
 async def create(service: Service, exchange: Exchange) -> None:
     """Answer the input, after the history of `previous_response_id`."""
     llm = service.llm.engine
-    body = await ResponseBody.read(exchange, service.limits)
+    body = await ResponseBody.read_for(service, exchange)
     salt = body.cache_salt = body.cache_salt or _salt(exchange) or None
     history = _history(service, body, salt or "")
     check_count("input", len(history), service.limits.max_inputs, "messages")
