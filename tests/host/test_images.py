@@ -1,6 +1,7 @@
 """The readers of images and data URLs."""
 
 import base64
+import itertools
 import random
 import struct
 import zlib
@@ -8,7 +9,7 @@ from urllib.parse import quote
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from llamaloom import InputError
 from llamaloom.chat import images as album
@@ -70,6 +71,64 @@ def test_other_modes_look_as_on_a_white_page(mode, colour, format, expected):
 
 
 @pytest.mark.parametrize(
+    ("kind", "black", "white"),
+    [
+        ("float32", 0, 1),
+        ("float32", 0, 255),
+        ("float32", -1e-6, 1e-6),
+        ("float32", 270, 300),
+        ("int32", -1000, 3000),
+        ("int32", 0, 2**31 - 1),
+        ("uint32", 0, 2**32 - 1),
+        ("uint16", 0, 1023),
+    ],
+)
+def test_deep_grey_values_are_scaled(kind, black, white):
+    ramp = np.tile(np.linspace(0, 1, 16), (4, 1))
+    data = file_of(Image.fromarray((black + ramp * (white - black)).astype(kind)), "TIFF")
+    if kind == "uint32":
+        signed = struct.pack("<HHIH", 339, 3, 1, 2)
+        data = data.replace(signed, signed[:-2] + b"\1\0")
+    np.testing.assert_allclose(pixels(data)[..., 0], 255 * ramp, atol=1)
+
+
+def test_missing_values_are_black_and_do_not_set_the_scale():
+    values = np.array([[np.nan, np.inf, -3.4e38, 0.2, 0.8]], np.float32)
+    assert pixels(Image.fromarray(values))[0, :, 0].tolist() == [0, 0, 0, 51, 204]
+    assert not pixels(Image.fromarray(values[:, :3])).any()
+
+
+@pytest.mark.parametrize("format", ["PNG", "GIF"])
+@pytest.mark.parametrize(
+    ("inks", "ground"), [(["black", "red"], 255), (["white"], 0), (["white", "black"], 128)]
+)
+def test_writing_on_a_clear_ground_can_be_seen(inks, ground, format):
+    image = Image.new("RGBA", (64, 32))
+    for row, ink in enumerate(inks):
+        ImageDraw.Draw(image).text((4, 14 * row), "Hello", ink)
+    found = pixels(file_of(image, format))
+    assert (found[-1, -1] == ground).all() and np.abs(found - ground).max() > 100
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_broken_exif_data_does_not_hide_the_picture(format):
+    assert pixels(file_of(SMALL, format, exif=b"Exif\0\0junk" * 4)).shape == (8, 12, 3)
+    turned = struct.pack("<HHII", 0x0112, 3, 1, 6)
+    for tag, kind in itertools.product((0x010F, 0x011A, 0x0128, 0x8769), range(1, 13)):
+        tags = turned + struct.pack("<HHII", tag, kind, 1, 8)
+        exif = b"Exif\0\0II*\0\x08\0\0\0\2\0" + tags + bytes(4)
+        assert pixels(file_of(SMALL, format, exif=exif)).shape == (12, 8, 3)
+
+
+def test_a_pil_image_whose_png_would_pass_the_limit_is_kept_as_jpeg(monkeypatch):
+    noise = np.random.default_rng(0).integers(100, 140, (200, 200, 3), np.uint8)
+    monkeypatch.setattr(images, "MAX_BYTES", noise.size // 2)
+    url = read_image(Image.fromarray(noise), "it").data_url()
+    assert url.startswith("data:image/jpeg") and np.abs(pixels(url) - noise).mean() < 10
+
+
+@pytest.mark.parametrize(
     "url",
     [
         f"DATA:IMAGE/JPEG;BASE64,{TEXT}",
@@ -95,6 +154,8 @@ def test_data_urls_as_clients_write_them(url):
         (f"data:image/png;base64,b'{TEXT}'", "not valid base64"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not a PNG, JPEG"),
         (PNG[:-40], "is damaged"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(99), "is a HEIC image"),
+        (b"\0\0\0\x18ftypmif1\0\0\0\0mif1heic" + bytes(99), "is a HEIC image"),
         (header_only(9000, 9000), "9,000 by 9,000 pixels; the limit is 80,000,000"),
         (header_only(10_000, 10_000), "80,000,000"),
         (header_only(60_000, 60_000), "limit of 80,000,000"),
@@ -102,7 +163,7 @@ def test_data_urls_as_clients_write_them(url):
         (Image.new("RGB", (0, 0)), "0 by 0"),
         (np.zeros((2, 2)), "not ndarray"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_bad_input_names_its_cause(source, cause):

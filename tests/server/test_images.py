@@ -3,6 +3,7 @@
 import openai
 import pytest
 
+from llamaloom.chat.images import LEFT_OUT
 from tests.server.conftest import KEY
 from tests.server.test_messages import connect
 from tests.support.server_process import ServerProcess
@@ -95,3 +96,47 @@ def test_a_damaged_image_is_refused_before_a_stream_begins(client):
     asked = user({"type": "image_url", "image_url": {"url": URL[:5002]}})
     with pytest.raises(openai.BadRequestError, match=r"content\[0\] is damaged"):
         client.chat.completions.create(**ASK, messages=asked, stream=True)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://page.example/cat.png",
+        url_of(b"<svg xmlns='http://www.w3.org/2000/svg'/>"),
+        url_of(picture(0, (400, 1))),
+        URL[:5002],
+    ],
+    ids=["address", "svg", "sliver", "cut short"],
+)
+def test_an_unreadable_image_in_a_tools_result_becomes_a_note(seeing, url):
+    def sizes(for_chat, for_responses, for_messages):
+        call = {"id": "a", "name": "look", "arguments": "{}"}
+        messages = [
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": [for_chat]},
+        ]
+        items = [
+            {"type": "function_call", "call_id": "a", **call},
+            {"type": "function_call_output", "call_id": "a", "output": [for_responses]},
+        ]
+        blocks = [
+            {"role": "assistant", "content": [{"type": "tool_use", "input": {}, **call}]},
+            *user({"type": "tool_result", "tool_use_id": "a", "content": [for_messages]}),
+        ]
+
+        def post(route, **body):
+            return seeing.http.post(f"/v1/{route}", json={"max_tokens": 1, **body}).json()
+
+        return (
+            post("chat/completions", messages=messages)["usage"]["prompt_tokens"],
+            post("responses", input=items)["usage"]["input_tokens"],
+            post("messages/count_tokens", messages=blocks)["input_tokens"],
+        )
+
+    data = url.partition(",")[2]
+    source = {"type": "base64", "data": data} if data else {"type": "url", "url": url}
+    assert sizes(
+        {"type": "image_url", "image_url": {"url": url}},
+        {"type": "input_image", "image_url": url},
+        {"type": "image", "source": source},
+    ) == sizes(*[{"type": "text", "text": LEFT_OUT}] * 3)

@@ -11,7 +11,7 @@ from llamaloom.chat.constraint import may_start_with_newline, reply_constraint
 from llamaloom.chat.dialect import Dialect, uses_tools
 from llamaloom.chat.families import GENERIC
 from llamaloom.chat.history import Message, normalize, normalize_message
-from llamaloom.chat.images import Album
+from llamaloom.chat.images import LEFT_OUT, Album
 from llamaloom.chat.parser import PreambleReader, ReplyParser
 from llamaloom.chat.pieces import Pieces
 from llamaloom.chat.reasoning import ReasoningStyle
@@ -23,7 +23,7 @@ from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.errors import InputError
 from llamaloom.grammar import Grammar
 from llamaloom.grammar.request import schema_of
-from llamaloom.host.images import ImageFile
+from llamaloom.host.images import ImageError, ImageFile
 from llamaloom.lazy import cached_property
 from llamaloom.vocabulary import Vocabulary
 
@@ -191,7 +191,7 @@ class ChatFormat:
         sight = self._sight
         album = Album(sight.available if sight else lambda: False)
         history, schema = normalize(messages, system, album.add), schema_of(answer)
-        images = {word: sight.tokens(image, salt) for word, image in album.images.items() if sight}
+        images = _laid_out(album, history, sight, salt) if sight else {}
         return rewrites.with_schema(history, schema) if schema and shown else history, images
 
     def _prompt(
@@ -234,6 +234,22 @@ class ChatFormat:
         if continue_final or thought is not None:
             return dialect, "continued" if continue_final else "reasoning", tokens, text
         return dialect, _start(text.rstrip(), style), tokens, text
+
+
+def _laid_out(
+    album: Album, history: list[Message], sight: Sight, salt: str
+) -> dict[str, ImageTokens]:
+    """Each image's tokens. In tools' results, one that proves damaged is replaced by a note."""
+    images = {}
+    for word, image in album.images.items():
+        try:
+            images[word] = sight.tokens(image, salt)
+        except ImageError:
+            for message in (message for message in history if word in message["content"]):
+                if message["role"] != "tool":
+                    raise
+                message["content"] = message["content"].replace(word, LEFT_OUT)
+    return images
 
 
 def _chunks(images: Mapping[str, ImageTokens]) -> dict[int, Chunk]:

@@ -18,7 +18,7 @@ from llamaloom.chat.images import (
 )
 from llamaloom.errors import InputError
 from llamaloom.grammar.partial import partial_value
-from llamaloom.host.images import is_image
+from llamaloom.host.images import ImageError, is_image
 
 Message = dict[str, Any]
 
@@ -115,9 +115,7 @@ def as_dicts(messages: Any) -> list[Message]:
 def with_data_urls(messages: list[Message]) -> list[Message]:
     """`messages`, with copies in OpenAI's form for those that have a path, bytes or a PIL image."""
     return [
-        {**message, "content": embedded(message["content"], f"messages[{index}].content")}
-        if _has_unread_images(message)
-        else message
+        _with_data_urls(message, f"messages[{index}]") if _has_unread_images(message) else message
         for index, message in enumerate(messages)
     ]
 
@@ -134,9 +132,18 @@ def short_id(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]
 
 
+def _with_data_urls(message: Message, path: str) -> Message:
+    content = embedded(message["content"], f"{path}.content", is_result=_is_result(message))
+    return {**message, "content": content}
+
+
+def _is_result(message: Mapping[str, Any]) -> bool:
+    return _ROLES.get(str(message.get("role"))) == "tool"
+
+
 def _image_parts(message: Mapping[str, Any]) -> list[Any]:
     content = message.get("content")
-    if _ROLES.get(str(message.get("role"))) == "tool" and not is_content(content):
+    if _is_result(message) and not is_content(content):
         return []
     return list(filter(is_image_part, content if isinstance(content, list | tuple) else [content]))
 
@@ -190,16 +197,10 @@ def _text(content: Any, path: str, role: str, images: ImageHook) -> tuple[str, s
         part = {"text": given} if isinstance(given, str) else given
         part = part if is_image(part) else _mapping(part, place)
         if is_image_part(part):
-            if (placeholder := placeholder_of(part, place, images)) is not None:
+            if (placeholder := _placeholder(part, place, role, images)) is not None:
                 texts.append(placeholder)
                 gap = ""
                 continue
-            # A client cannot take back a tool's result.
-            if role != "tool":
-                raise InputError(
-                    f"{place} is an image, but the model reads only text.",
-                    remedy="Use a vision model, or name this one's mmproj file as the projector.",
-                )
             part = {"text": LEFT_OUT}
         kind = part.get("type", "text")
         if kind not in (*_TEXT_PARTS, "refusal", "thinking"):
@@ -213,6 +214,22 @@ def _text(content: Any, path: str, role: str, images: ImageHook) -> tuple[str, s
             texts += gap, part[key]
             gap = "\n"
     return "".join(texts), "\n".join(thoughts)
+
+
+def _placeholder(part: Any, path: str, role: str, images: ImageHook) -> str | None:
+    """None for an unreadable image in a tool's result, which a client cannot take back."""
+    try:
+        placeholder = placeholder_of(part, path, images)
+    except ImageError:
+        if role == "tool":
+            return None
+        raise
+    if placeholder is None and role != "tool":
+        raise InputError(
+            f"{path} is an image, but the model reads only text.",
+            remedy="Use a vision model, or name this one's mmproj file as the projector.",
+        )
+    return placeholder
 
 
 def _dump(value: Any, path: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from llamaloom.errors import InputError
-from llamaloom.host.images import ImageFile, is_image, read_image
+from llamaloom.host.images import ImageError, ImageFile, is_image, read_image
 from llamaloom.host.sizes import format_bytes
 
 MAX_IMAGES = 256
@@ -74,7 +74,7 @@ def source_of(part: Any) -> Any:
 def placeholder_of(part: Any, path: str, hook: ImageHook) -> str | None:
     """What `hook` gives for an image part."""
     if (source := source_of(part)) is None:
-        raise InputError(
+        raise ImageError(
             f"{path} holds no image.",
             remedy='Use {"type": "image_url", "image_url": {"url": ...}}'
             ' or {"type": "image", "image": ...}.',
@@ -82,18 +82,26 @@ def placeholder_of(part: Any, path: str, hook: ImageHook) -> str | None:
     return hook(source, path)
 
 
-def embedded(content: Any, path: str) -> list[Any]:
-    """A message's content as OpenAI's parts, with each image in a data URL."""
+def embedded(content: Any, path: str, *, is_result: bool) -> list[Any]:
+    """A message's content as OpenAI's parts, with each image in a data URL.
+
+    In a tool's result, one that cannot be read becomes a note.
+    """
     parts = content if isinstance(content, list | tuple) else [content]
-    return [_embedded(part, f"{path}[{index}]") for index, part in enumerate(parts)]
+    return [_embedded(part, f"{path}[{index}]", is_result) for index, part in enumerate(parts)]
 
 
-def _embedded(part: Any, path: str) -> Any:
+def _embedded(part: Any, path: str, is_result: bool) -> Any:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if not (is_image_part(part) and is_image(source := source_of(part))):
         return part
-    return {"type": "image_url", "image_url": {"url": read_image(source, path).data_url()}}
+    try:
+        return {"type": "image_url", "image_url": {"url": read_image(source, path).data_url()}}
+    except ImageError:
+        if is_result:
+            return {"type": "text", "text": LEFT_OUT}
+        raise
 
 
 def _too_many(limit: str) -> InputError:

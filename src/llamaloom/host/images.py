@@ -7,6 +7,7 @@ import binascii
 import hashlib
 import io
 import os
+import re
 import stat
 import sys
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from urllib.parse import unquote
 
 from llamaloom import checks
 from llamaloom.errors import InputError
+from llamaloom.host.pixels import upright_rgb
 from llamaloom.host.sizes import format_bytes
 
 MAX_BYTES = 64 << 20
@@ -25,7 +27,19 @@ MAX_SIDE_RATIO = 200
 # Pillow reads many more, some by running another program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _NAMES = "PNG, JPEG, WebP, GIF, BMP, TIFF or AVIF"
+# Its brand is the file's first, or follows the general one that AVIF may also have.
+_HEIC = re.compile(rb"....ftyp(m[is]f1(....){1,4})?he[iv]", re.DOTALL)
 _TOO_LARGE = "Scale it down."
+# Ways to store a bitmap, from the most faithful to the smallest.
+_ENCODINGS: tuple[tuple[str, dict[str, int]], ...] = (
+    ("png", {"compress_level": 1}),
+    ("jpeg", {"quality": 95}),
+    ("jpeg", {"quality": 75}),
+)
+
+
+class ImageError(InputError):
+    """What was given as an image is no picture that can be read, or is past a limit."""
 
 
 @dataclass(frozen=True)
@@ -44,14 +58,13 @@ class ImageFile:
     def decoded(self) -> Any:
         """A PIL image in RGB, turned as its EXIF data says."""
         with _failures(self.name):
-            return _upright_rgb(_opened(self.data))
+            return upright_rgb(_opened(self.data))
 
     def data_url(self) -> str:
         """The image as OpenAI's messages hold it."""
         kind, data = self.format.lower().replace("mpo", "jpeg"), self.data
         if self.format == "BMP":
-            kind, data = "png", _saved(self.decoded(), "PNG", compress_level=1)
-            _check_bytes(len(data), self.name)
+            kind, data = _compressed(self.decoded(), self.name)
         return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
 
 
@@ -67,7 +80,7 @@ def read_image(source: Any, name: str) -> ImageFile:
     if is_pil(source):
         _check_size(source.size, name)
         with _failures(name):
-            data = _saved(_upright_rgb(source), "BMP")
+            data = _saved(upright_rgb(source), "BMP")
     elif isinstance(source, os.PathLike):
         name = os.fsdecode(source)
         data = _from_file(source, name)
@@ -80,6 +93,8 @@ def read_image(source: Any, name: str) -> ImageFile:
         raise InputError(
             f"{name} must be a data URL, a Path, bytes or a PIL image, not {type(source).__name__}."
         )
+    if _HEIC.match(data):
+        raise ImageError(f"{name} is a HEIC image, which is not read.", remedy="Export it as JPEG.")
     with _failures(name):
         image = _opened(data)
     _check_size(image.size, name)
@@ -109,13 +124,13 @@ def _from_url(url: str, name: str) -> bytes:
     head, comma, _ = url[:1024].partition(",")
     words = [word.strip() for word in head.lower().split(";")]
     if not words[0].startswith("data:"):
-        raise InputError(
+        raise ImageError(
             f"{name} is {url!r:.80}, but text must be a data URL: no address is fetched and no "
             "file opened.",
             remedy='Send "data:image/png;base64,...", or in Python a pathlib.Path.',
         )
     if not comma or words[-1] != "base64":
-        raise InputError(f'{name} must begin like "data:image/png;base64,", not {url!r:.60}.')
+        raise ImageError(f'{name} must begin like "data:image/png;base64,", not {url!r:.60}.')
     # Line breaks and percent signs make the text longer than its bytes need.
     if len(url) > 2 * MAX_BYTES:
         _check_bytes(len(url) * 3 // 4, name)
@@ -124,12 +139,12 @@ def _from_url(url: str, name: str) -> bytes:
     try:
         return base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True)
     except (binascii.Error, ValueError):
-        raise InputError(f"{name} is not valid base64, or is cut short.") from None
+        raise ImageError(f"{name} is not valid base64, or is cut short.") from None
 
 
 def _check_bytes(size: int, name: str) -> None:
     if size > MAX_BYTES:
-        raise InputError(
+        raise ImageError(
             f"{name} is over the limit of {format_bytes(MAX_BYTES)} for an image.",
             remedy=_TOO_LARGE,
         )
@@ -138,9 +153,9 @@ def _check_bytes(size: int, name: str) -> None:
 def _check_size(size: tuple[int, int], name: str) -> None:
     facts = f"{name} has {size[0]:,} by {size[1]:,} pixels"
     if size[0] * size[1] > MAX_PIXELS:
-        raise InputError(f"{facts}; the limit is {MAX_PIXELS:,} in all.", remedy=_TOO_LARGE)
+        raise ImageError(f"{facts}; the limit is {MAX_PIXELS:,} in all.", remedy=_TOO_LARGE)
     if not min(size) or max(size) > MAX_SIDE_RATIO * min(size):
-        raise InputError(
+        raise ImageError(
             f"{facts}; one side may be at most {MAX_SIDE_RATIO} times the other.",
             remedy="Cut it into parts.",
         )
@@ -153,18 +168,15 @@ def _opened(data: bytes) -> Any:
     return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
 
 
-def _upright_rgb(image: Any) -> Any:
-    from PIL import Image, ImageOps
-
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):
-        # Converting would clip the values and not scale them.
-        image = image.convert("I").point(lambda value: value / 256)
-    if image.has_transparency_data:
-        # As on a page. Whatever lies under a clear pixel is mostly black, like the text on it.
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert("RGB")
+def _compressed(image: Any, name: str) -> tuple[str, bytes]:
+    """The first encoding within the limit on bytes, so that it can be read again."""
+    for kind, options in _ENCODINGS:
+        with _failures(name):
+            data = _saved(image, kind, **options)
+        if len(data) <= MAX_BYTES:
+            break
+    _check_bytes(len(data), name)
+    return kind, data
 
 
 def _saved(image: Any, format: str, **options: Any) -> bytes:
@@ -180,13 +192,13 @@ def _failures(name: str) -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError:
-        raise InputError(f"{name} is not a {_NAMES} image, or its start is damaged.") from None
+        raise ImageError(f"{name} is not a {_NAMES} image, or its start is damaged.") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise InputError(
+        raise ImageError(
             f"{name} has more pixels than the limit of {MAX_PIXELS:,}.", remedy=_TOO_LARGE
         ) from None
     except MemoryError:
         raise
     except Exception as error:
         # Pillow's readers raise errors of many kinds on bad data.
-        raise InputError(f"{name} is damaged: {str(error).rstrip('.')[:200]}.") from error
+        raise ImageError(f"{name} is damaged: {str(error).rstrip('.')[:200]}.") from error

@@ -11,6 +11,7 @@ import pytest
 
 import llamaloom as ll
 from benchmarks.image_agreement import VIEWER, cases
+from llamaloom.chat.images import LEFT_OUT
 from llamaloom.native.projector import Projector
 from tests.support.tiny_vision import (
     FAMILIES,
@@ -212,6 +213,18 @@ def test_schemas_tools_and_images_in_results(seeing):
     ]
     llm.chat(messages, tools=[look], max_tokens=1)
     assert llm.stats().encoded_images == 3
+
+
+def test_a_conversation_notes_a_result_that_cannot_be_read(seeing):
+    def look(up: bool):
+        """Take a picture."""
+        return picture(3, (400, 1))
+
+    talk = seeing(context_size=2048).conversation(tools=[look], max_rounds=1, max_tokens=99)
+    talk.send("Look.", tool_choice="look")
+    talk.send({"role": "tool", "content": b"<svg/>"}, tool_choice="none")
+    results = [message["content"] for message in talk.messages if message["role"] == "tool"]
+    assert results == [[{"type": "text", "text": LEFT_OUT}]] * 2
 
 
 def test_a_result_that_only_names_images_is_data(seeing):

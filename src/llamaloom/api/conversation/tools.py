@@ -95,7 +95,7 @@ class ToolRound:
 
     def _succeed(self, index: int, value: Any) -> None:
         if is_pil(value):
-            self._images[index], value = embedded(value, "The result"), _IMAGE
+            self._images[index], value = embedded(value, "The result", is_result=True), _IMAGE
         self.results[index] = ToolResultEvent(self.results[index].call, _as_text(value))
 
     def _fail(self, index: int, error: Exception) -> None:
