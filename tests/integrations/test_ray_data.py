@@ -13,6 +13,7 @@ pytest.importorskip("ray")
 
 import pandas as pd
 import pyarrow as pa
+from ray.data.block import BlockAccessor
 
 import llamaloom as ll
 from llamaloom.integrations.ray import Embed, Generate
@@ -137,6 +138,30 @@ def test_embed_gives_a_failed_row_nan_and_an_error(bert, form):
     assert (fine, "truncate=True" in long, "is null" in null) == (None, True, True)
 
 
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("embeds_first", [False, True])
+def test_blocks_have_one_schema_after_two_stages_whichever_rows_failed(
+    generate, bert, form, embeds_first
+):
+    with contextlib.closing(Embed(bert, column="q", threads=1)) as embed:
+
+        def schema(texts):
+            block = pa.table({"q": texts})
+            for stage in (embed, generate) if embeds_first else (generate, embed):
+                batch = BlockAccessor.for_block(block).to_batch_format(form)
+                block = BlockAccessor.batch_to_block(stage(batch))
+            return BlockAccessor.for_block(block).to_arrow().schema
+
+        good, bad = "one", "x" * 200
+        assert schema([good]) == schema([good, bad]) == schema([bad])
+
+
+def test_other_columns_of_nulls_are_not_taken_for_text(generate):
+    batch = {"q": ["a"], "tags": np.array([None]), "x": [1.0], "x_error": np.array([np.nan])}
+    answered = generate(batch)
+    assert all(answered[name] is batch[name] for name in batch)
+
+
 @pytest.mark.ray
 def test_a_pipeline_generates_and_embeds_with_as_many_threads_as_cpus(
     cluster, tiny_paths, bert, tmp_path
@@ -153,16 +178,18 @@ def test_a_pipeline_generates_and_embeds_with_as_many_threads_as_cpus(
         def __call__(self, batch):
             return {**super().__call__(batch), "threads": [self.threads] * len(batch["text"])}
 
-    texts = [None if i == 3 else f"row {i}" for i in range(40)]
-    one = ray.data.ActorPoolStrategy(size=1)
-    data = ray.data.from_items([{"id": i, "text": text} for i, text in enumerate(texts)])
-    options = {"source": tiny_paths["attention"], "max_tokens": 3}
-    data = data.map_batches(Counted, fn_constructor_kwargs=options, batch_size=16, compute=one)
-    data = data.map_batches(Embed, fn_constructor_args=[bert], batch_size=16, compute=one)
+    texts = ["x" * 200 if i == 3 else f"row {i}" for i in range(6)]
+    # A block for each row, so each of our text columns is all null in some blocks only.
+    data = ray.data.from_arrow([pa.table({"id": [i], "text": [t]}) for i, t in enumerate(texts)])
+    each = {"batch_size": 1, "compute": ray.data.ActorPoolStrategy(size=1)}
+    options = {"source": tiny_paths["attention"], "max_tokens": 3, "context_size": 128}
+    data = data.map_batches(Counted, fn_constructor_kwargs=options, **each)
+    data = data.map_batches(Embed, fn_constructor_args=[bert], **each)
     data.materialize().write_parquet(tmp_path)
 
-    table = pyarrow.parquet.read_table(tmp_path).sort_by("id")
-    found, good = table.to_pydict(), [text for text in texts if text]
+    # This refuses files whose schemas differ, in whatever order they come.
+    table = pa.concat_tables(map(pyarrow.parquet.read_table, tmp_path.iterdir())).sort_by("id")
+    found, good = table.to_pydict(), texts[:3] + texts[4:]
     with ll.LLM(tiny_paths["attention"], threads=1) as llm, ll.Embedder(bert) as embedder:
         expected = [result.text for result in llm.map(good, max_tokens=3)]
         vectors = embedder.embed(good)

@@ -44,13 +44,42 @@ def text_column(texts: Sequence[str | None]) -> Any:
 
 def with_columns(batch: Any, columns: Mapping[str, Any]) -> Any:
     """A new batch with `columns` after its own. Each is an Arrow array."""
+    columns = {**_untyped_texts(batch), **columns}
     if isinstance(batch, Mapping):
         return {**batch, **columns}
     if isinstance(batch, pd.DataFrame):
         return batch.assign(**{n: pd.arrays.ArrowExtensionArray(c) for n, c in columns.items()})
     for name, column in columns.items():
-        batch = batch.append_column(name, column)
+        if name in batch.column_names:
+            batch = batch.set_column(batch.column_names.index(name), name, column)
+        else:
+            batch = batch.append_column(name, column)
     return batch
+
+
+def _untyped_texts(batch: Any) -> dict[str, Any]:
+    """Typed copies of the text columns that an earlier stage added, where they hold only nulls.
+
+    NumPy has no type for such a column, so Ray would make it a column of type null in this block
+    and of strings in the next.
+    """
+    names = set(batch.column_names if isinstance(batch, pa.Table) else batch)
+    texts = []
+    for name in names:
+        if f"{name}_error" in names:
+            texts.append(f"{name}_error")
+            if f"{name}_finish_reason" in names:
+                texts += [name, f"{name}_finish_reason"]
+    return {
+        name: text_column([None] * len(batch[name])) for name in texts if _is_untyped(batch[name])
+    }
+
+
+def _is_untyped(cells: Any) -> bool:
+    if isinstance(cells, pa.Array | pa.ChunkedArray):
+        return bool(cells.type == pa.null())
+    kind = str(getattr(cells, "dtype", "object"))
+    return kind in ("object", "null[pyarrow]") and bool(np.all(pd.isna(cells)))
 
 
 def _row(index: int, cells: Mapping[str, Any]) -> Row:
