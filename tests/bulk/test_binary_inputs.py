@@ -140,3 +140,14 @@ def test_a_damaged_file_gives_rows_or_an_input_error(sample):
         path.write_bytes(damaged)
         with contextlib.suppress(InputError):
             json.dumps(data(path), allow_nan=False)
+
+
+def test_int96_dates_are_read_whatever_their_year(tmp_path):
+    days = [datetime.datetime(9999, 12, 31), datetime.datetime(1, 1, 1, 0, 0, 0, 5)]
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    pq.write_table(pa.table({"text": days}), path := tmp_path / "in.parquet", **options)
+    assert data(path) == [{"text": "9999-12-31 00:00:00"}, {"text": "0001-01-01 00:00:00.000005"}]
+    pq.write_table(pa.table({"text": [{"until": days[:1]}]}), path, **options)
+    assert data(path) == [{"text": {"until": ["9999-12-31 00:00:00"]}}]
+    pq.write_table(pa.table({"text": pa.array([1], pa.timestamp("ns"))}), path, **options)
+    assert data(path) == [{"text": "1970-01-01 00:00:00.000000001"}]

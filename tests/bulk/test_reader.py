@@ -15,7 +15,7 @@ from llamaloom.bulk import decoding
 from llamaloom.bulk.journal import encode_record
 from llamaloom.bulk.jsontext import read_schema
 from llamaloom.bulk.reader import Source
-from llamaloom.errors import InputError
+from llamaloom.errors import InputError, StateError
 
 CLEAN = 'id,text\n1,"Café, ""très"" bon"\n2,"two\nlines"\n3,{id}\n'
 ROWS = [
@@ -335,3 +335,26 @@ def test_a_cell_of_two_lines_is_still_read_after_a_stray_quote():
 def test_an_empty_column_or_an_impossible_encoding_is_refused(options):
     with pytest.raises(InputError, match=r"name is empty|not a text encoding"):
         read("a,,text\n1,2,3\n", **options)
+
+
+@pytest.mark.parametrize("saved", ["", "text\n" + "new\n" * 200_000], ids=["emptied", "longer"])
+@pytest.mark.parametrize("on_stdin", [False, True])
+def test_no_row_comes_from_a_file_that_was_saved_again(tmp_path, monkeypatch, saved, on_stdin):
+    (path := tmp_path / "in.csv").write_text("text\n" + "old\n" * 100_000)
+    with path.open() as stdin:
+        monkeypatch.setattr("sys.stdin", stdin)
+        rows = Source(path=None if on_stdin else path, columns=("text",)).rows()
+        assert next(rows).data == {"text": "old"}
+        path.write_text(saved)
+        with pytest.raises(StateError, match="changed while the job read it"):
+            next(rows)
+
+
+def test_a_file_that_is_replaced_after_its_survey_is_not_read(tmp_path):
+    (path := tmp_path / "in.csv").write_text("text\nold\n")
+    source = Source(path=path, columns=("text",))
+    source.survey()
+    (tmp_path / "new").write_text("other\ncolumn\n")
+    (tmp_path / "new").replace(path)
+    with pytest.raises(StateError, match="changed while the job read it"):
+        next(source.rows())

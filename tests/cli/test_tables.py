@@ -14,6 +14,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import llamaloom as ll
+from llamaloom.bulk import encoding
+from llamaloom.bulk.journal import Journal
 from llamaloom.cli import rowjobs
 from tests.cli.rowjobs import PROGRAM, invoke, records
 from tests.support.tiny_encoders import write_bert
@@ -172,3 +174,31 @@ def test_a_job_that_cannot_start_leaves_no_file(job, tmp_path, name):
 def test_a_second_run_on_a_whole_output_is_refused(job, tmp_path, name, output):
     with rowjobs.whole_output(tmp_path / output, {}), pytest.raises(ll.StateError, match="Another"):
         invoke(*job[name], "in.csv", "-o", output, "--overwrite")
+
+
+def test_an_int96_date_is_copied_to_parquet_as_it_was(job):
+    table = pa.table({"text": ["a"], "until": [datetime.datetime(9999, 12, 31)]})
+    pq.write_table(table, "in.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+    invoke(*job["embed"], "in.parquet", "-o", "out.parquet")
+    assert rows("out.parquet")[0]["until"] == datetime.datetime(9999, 12, 31)
+
+
+@pytest.mark.parametrize("name", ["batch", "embed"])
+def test_an_input_that_is_saved_again_stops_the_job_and_keeps_its_rows(
+    job, tmp_path, monkeypatch, name
+):
+    first = "text\n" + "".join(f"row {n}\n" for n in range(60))
+    (table := tmp_path / "in.csv").write_text(first)
+    asked, write = (*job[name], "in.csv", "-o", "out.csv"), Journal.write
+
+    def saving(self, record):
+        table.write_text("text\nother\n")
+        return write(self, record)
+
+    monkeypatch.setattr(encoding, "CHUNK_ROWS", 3)
+    with monkeypatch.context() as patch, pytest.raises(ll.StateError, match=r"changed.*are kept"):
+        patch.setattr(Journal, "write", saving)
+        invoke(*asked, *(("--sequences", 1) if name == "batch" else ()))
+    table.write_text(first)
+    assert "Kept" in invoke(*asked, "--resume").stderr
+    assert [row["text"] for row in rows("out.csv")] == first.splitlines()[1:]

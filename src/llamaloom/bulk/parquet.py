@@ -36,11 +36,40 @@ def read_parquet(stream: BinaryIO, columns: Sequence[str], *, name: str) -> Iter
                 yield Row(next(indexes), dict(zip(names, cells, strict=True)))
 
 
-def batches(stream: BinaryIO, name: str) -> Iterator[Any]:
-    """The file's rows as Arrow holds them. Small buffers keep a large row group out of memory."""
+def schema_of(stream: BinaryIO, name: str) -> Any:
+    """The schema of what `batches` gives."""
     with _readable(name):
-        file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=2**16)
-        yield from file.iter_batches(_BATCH_ROWS, use_threads=False)
+        return _opened(stream, _int96_unit(stream)).schema_arrow
+
+
+def batches(stream: BinaryIO, name: str) -> Iterator[Any]:
+    """The file's rows as Arrow holds them."""
+    with _readable(name):
+        yield from _opened(stream, _int96_unit(stream)).iter_batches(_BATCH_ROWS, use_threads=False)
+
+
+def _opened(stream: BinaryIO, int96_unit: str) -> Any:
+    # Small buffers keep a large row group out of memory.
+    return pq.ParquetFile(
+        stream, pre_buffer=False, buffer_size=2**16, coerce_int96_timestamp_unit=int96_unit
+    )
+
+
+def _int96_unit(stream: BinaryIO) -> str:
+    """The finest unit that holds all of the file's INT96 times, which Spark and Hive write.
+
+    Arrow's nanoseconds span only the years 1677 to 2262, and it wraps other dates into those.
+    """
+    file = _opened(stream, "us")
+    pairs = zip(_opened(stream, "ns").schema_arrow, file.schema_arrow, strict=True)
+    fine = pa.schema([field for field, coarse in pairs if field != coarse])
+    if fine.names:
+        for batch in file.iter_batches(_BATCH_ROWS, columns=fine.names, use_threads=False):
+            try:
+                batch.select(fine.names).cast(fine)
+            except pa.ArrowInvalid:
+                return "us"
+    return "ns"
 
 
 @contextlib.contextmanager

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import io
 import itertools
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, cast
+from typing import BinaryIO, Literal, TypeVar, cast
 
 from llamaloom import extras
 from llamaloom.bulk import tables
 from llamaloom.bulk.arrays import array_items
 from llamaloom.bulk.decoding import PIECE, Line, read_pieces, whole_lines
+from llamaloom.bulk.inputfile import Version, unchanged, version_of
 from llamaloom.bulk.jsontext import parse_json
 from llamaloom.bulk.rows import TEXT_COLUMN, Row, describe_columns, find_column
 from llamaloom.bulk.sheets import read_workbook
 from llamaloom.errors import InputError
 
+_T = TypeVar("_T")
 Format = Literal["jsonl", "json", "csv", "tsv", "lines"]
 
 _FENCE = re.compile(r"```\w*\s*")
@@ -55,10 +59,15 @@ class Source:
     format: Format | None = None
     encoding: str | None = None
     sheet: str | None = None
+    version: Version | None = None
+    """The file as it was when the source was made. No other version of it is read."""
 
     def __post_init__(self) -> None:
         if not all(column.strip() for column in self.columns):
             raise InputError("A column's name is empty. Name one, such as 'text'.")
+        with contextlib.suppress(OSError):
+            status = self.path.stat() if self.path else os.fstat(sys.stdin.fileno())
+            object.__setattr__(self, "version", self.version or version_of(status))
 
     @property
     def name(self) -> str:
@@ -72,24 +81,29 @@ class Source:
 
     def rows(self, *, note: Callable[[str], None] = lambda _: None) -> Iterator[Row]:
         """Read the rows. `note` hears of every guess made and every line skipped."""
-        is_workbook = self._magic().startswith(_WORKBOOKS)
-        if self.sheet is not None and not is_workbook:
-            raise InputError(f"--sheet is for a workbook, which {self.name} is not.")
-        if self.path is None:
-            yield from self.parse(cast(io.BufferedIOBase, sys.stdin.buffer), note=note)
-            return
-        with self.path.open("rb") as stream:
-            if is_workbook:
-                yield from read_workbook(
-                    stream, self.columns, name=self.name, sheet=self.sheet, note=note
-                )
-            elif self.is_parquet:
-                extras.require("tables", "pyarrow")
-                from llamaloom.bulk.parquet import read_parquet
+        return self.read(lambda stream: self._rows(stream, note))
 
-                yield from read_parquet(stream, self.columns, name=self.name)
-            else:
-                yield from self.parse(stream, note=note)
+    def read(self, reader: Callable[[BinaryIO], Iterable[_T]]) -> Iterator[_T]:
+        """What `reader` finds in the source. Raises `ChangedInputError` if it is saved again."""
+        with (
+            self.path.open("rb") if self.path else contextlib.nullcontext(sys.stdin.buffer) as file
+        ):
+            yield from unchanged(reader(file), file, self.version, self.name)
+
+    def _rows(self, stream: BinaryIO, note: Callable[[str], None]) -> Iterator[Row]:
+        if self._magic().startswith(_WORKBOOKS):
+            yield from read_workbook(
+                stream, self.columns, name=self.name, sheet=self.sheet, note=note
+            )
+        elif self.sheet is not None:
+            raise InputError(f"--sheet is for a workbook, which {self.name} is not.")
+        elif self.is_parquet:
+            extras.require("tables", "pyarrow")
+            from llamaloom.bulk.parquet import read_parquet
+
+            yield from read_parquet(stream, self.columns, name=self.name)
+        else:
+            yield from self.parse(cast(io.BufferedIOBase, stream), note=note)
 
     def survey(self, *, note: Callable[[str], None] = lambda _: None) -> Survey | None:
         """Count and check the rows before any work. None for a pipe, which is read only once."""

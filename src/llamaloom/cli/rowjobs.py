@@ -12,6 +12,7 @@ from typing import Any, TypeVar, get_args
 import click
 
 from llamaloom.bulk.export.table import Table, TableJournal, journal_path, names_table
+from llamaloom.bulk.inputfile import ChangedInputError
 from llamaloom.bulk.job import Record
 from llamaloom.bulk.journal import Journal, Mode
 from llamaloom.bulk.layout import Answers
@@ -195,4 +196,11 @@ def run_job(
         advice = " Run again with --resume to go on." if isinstance(sink, Journal) else ""
         click.echo(f"Stopped after {sink.finished:,} rows.{advice}", err=True)
         raise click.exceptions.Exit(130) from None
+    except ChangedInputError as error:
+        if not isinstance(sink, Journal):
+            raise
+        raise ChangedInputError(
+            f"{error} The {sink.finished:,} rows that are done are kept.",
+            remedy="If its rows are as they were, pass --resume. If not, pass --overwrite.",
+        ) from None
     meter.summarise()

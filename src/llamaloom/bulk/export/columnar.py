@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from llamaloom.bulk.layout import Column, Kind, as_text
-from llamaloom.bulk.parquet import batches
+from llamaloom.bulk.parquet import batches, schema_of
+from llamaloom.bulk.reader import Source
 
 _CHUNK_ROWS = 256
 _GROUP_BYTES = 16 * 2**20
@@ -28,7 +29,7 @@ def write_parquet(
     path: Path,
     columns: Sequence[Column],
     records: Iterable[Mapping[str, Any]],
-    original: Path | None,
+    original: Source | None,
 ) -> None:
     """Write a row for each record. If the input is the Parquet file `original`, its columns are
     copied from there, and so keep their types.
@@ -36,8 +37,8 @@ def write_parquet(
     `records` are in the input's order, or are a list.
     """
     fields = [pa.field(column.name, _type(column.kind)) for column in columns]
-    copied = pq.read_schema(original) if original else pa.schema([])
     if original:
+        (copied,) = original.read(lambda stream: [schema_of(stream, original.name)])
         columns = [column for column in columns if column.key != "input"]
         fields = [*copied, *fields[len(fields) - len(columns) :]]
     schema = pa.schema(fields)
@@ -63,8 +64,8 @@ def write_parquet(
 class _Picker:
     """Takes rows from a Parquet file by their positions, in one pass."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, source: Source) -> None:
+        self._source = source
         self._rest = self._each()
         self._held: dict[int, Any] = {}
 
@@ -82,9 +83,8 @@ class _Picker:
 
     def _each(self) -> Iterator[tuple[int, Any, int]]:
         indexes = itertools.count()
-        with self._path.open("rb") as stream:
-            for batch in batches(stream, str(self._path)):
-                yield from ((next(indexes), batch, place) for place in range(batch.num_rows))
+        for batch in self._source.read(lambda stream: batches(stream, self._source.name)):
+            yield from ((next(indexes), batch, place) for place in range(batch.num_rows))
 
 
 def _type(kind: Kind) -> Any:

@@ -13,7 +13,7 @@ from llamaloom.bulk.journal import Journal, Mode
 from llamaloom.bulk.layout import Answers, find_columns
 from llamaloom.bulk.reader import Source
 from llamaloom.errors import Error, InputError, StateError
-from llamaloom.host.files import stamp, written_atomically
+from llamaloom.host.files import written_atomically
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 _PARQUET = (".parquet", ".pq")
@@ -37,8 +37,7 @@ class Table:
         self._source = source
         self._answers = answers
         self._delimiter = _DELIMITERS.get(path.suffix.lower())
-        self._original = None if self._delimiter or not source.is_parquet else source.path
-        self._stamp = self._original and stamp(self._original)
+        self._original = source if source.is_parquet else None
         if not self._delimiter:
             extras.require("tables", "pyarrow")
 
@@ -50,8 +49,6 @@ class Table:
             return
         from llamaloom.bulk.export.columnar import write_parquet
 
-        if self._original and stamp(self._original) != self._stamp:
-            raise StateError(f"{self._original} changed while the job ran.")
         write_parquet(file, columns, records(), self._original)
 
 
