@@ -37,10 +37,32 @@ def test_names_that_no_stranger_can_have_are_allowed(host):
 )
 def test_other_names_are_refused(host):
     assert not ACCESS.allows_host(host)
-    assert Access(None, "*").allows_host(host) and Access(None, None).allows_host(host)
+    assert Access(None, "*").allows_host(host)
 
 
-def test_an_app_checks_only_if_asked(tiny_models):
+@pytest.mark.parametrize(
+    ("address", "options", "status"),
+    [
+        ("127.0.0.1", {}, 403),
+        ("::1", {}, 403),
+        ("::ffff:127.0.0.1", {}, 403),
+        ("127.0.0.1", {"api_key": "k"}, 200),
+        ("127.0.0.1", {"allowed_hosts": "*"}, 200),
+        ("192.0.2.1", {}, 200),
+    ],
+)
+def test_an_app_has_the_rule_of_serve(tiny_paths, address, options, status):
+    app = create_app(also=[tiny_paths["attention"]], **options)
+
+    async def reached_at_address(scope, receive, send):
+        await app({**scope, "server": (address, 8000)}, receive, send)
+
+    http = TestClient(reached_at_address)
+    assert http.get("/health", headers={"Host": "page.example"}).status_code == status
+    assert http.get("/health", headers={"Host": "localhost:8000"}).status_code == 200
+
+
+def test_off_loopback_an_app_checks_only_if_asked(tiny_models):
     llm = ll.AsyncLLM(tiny_models["attention"], threads=1, context_size=256)
     with TestClient(create_app(llm), headers={"Host": "page.example"}) as http:
         assert http.get("/v1/models").status_code == 200

@@ -2,8 +2,11 @@
 
 import openai
 import pytest
+from fastapi.testclient import TestClient
 
+import llamaloom as ll
 from llamaloom.chat.images import LEFT_OUT
+from llamaloom.server import create_app
 from tests.server.conftest import KEY
 from tests.server.test_messages import connect
 from tests.support.server_process import ServerProcess
@@ -140,3 +143,22 @@ def test_an_unreadable_image_in_a_tools_result_becomes_a_note(seeing, url):
         {"type": "input_image", "image_url": url},
         {"type": "image", "source": source},
     ) == sizes(*[{"type": "text", "text": LEFT_OUT}] * 3)
+
+
+@pytest.mark.parametrize("damage", ["junk", "cut short", "a model", "two of them"])
+def test_a_projectors_path_goes_to_the_log_and_not_to_the_client(tmp_path, caplog, damage):
+    model, projector = write_pair(tmp_path, "tiles"), tmp_path / "mmproj-tiny.gguf"
+    whole = projector.read_bytes()
+    if damage == "two of them":
+        projector.rename(tmp_path / "mmproj-a.gguf")
+        projector = tmp_path / "mmproj-b.gguf"
+    contents = {"junk": b"junk", "cut short": whole[:-999], "a model": model.read_bytes()}
+    projector.write_bytes(contents.get(damage, whole))
+    messages = user({"type": "image_url", "image_url": {"url": URL}})
+    with TestClient(create_app(ll.AsyncLLM(model, threads=1, context_size=512))) as http:
+        for route in ("chat/completions", "responses", "messages", "messages/count_tokens"):
+            caplog.clear()
+            body = {"input" if route == "responses" else "messages": messages, "stream": True}
+            response = http.post(f"/v1/{route}", json=body)
+            assert (response.status_code, "log has the cause" in response.text) == (400, True)
+            assert tmp_path.name in caplog.text and tmp_path.name not in response.text

@@ -12,6 +12,8 @@ from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
 import llamaloom as ll
+from llamaloom.errors import ComputeError
+from llamaloom.native.context import NativeContext
 from llamaloom.runtime.weights import Weights
 from llamaloom.server import Limits, create_app, residency
 from tests.models.conftest import cache, hub  # noqa: F401
@@ -431,3 +433,30 @@ def test_the_command_closes_its_default_too_and_stays_healthy(paths, room_for_tw
         assert foreign.json()["error"]["code"] == "host_not_allowed"
         server.process.terminate()
         assert (server.process.wait(60), server.log.count("\n")) == (0, 1)
+
+
+@pytest.mark.parametrize("name", ["a", "adapted"])
+@pytest.mark.parametrize("good_requests", [0, 1])
+def test_a_model_that_failed_once_is_healthy_after_an_idle_close(
+    paths, tmp_path, monkeypatch, name, good_requests
+):
+    lora = {"adapted": write_adapter(tmp_path / "adapter.gguf")}
+    app = create_app(also={"a": paths["a"]}, lora=lora, model_options=OPTIONS, idle_seconds=0)
+
+    def fail(*_):
+        raise ComputeError("The device was lost.")
+
+    async def main():
+        async with serving(app) as http:
+            with monkeypatch.context() as patch:
+                patch.setattr(NativeContext, "launch", fail)
+                assert (await ask(http, name)).status_code == 500
+            for _ in range(good_requests):
+                assert (await ask(http, name)).status_code == 200
+            while await loaded(http):
+                await asyncio.sleep(0.01)
+            closing = asyncio.all_tasks() - {asyncio.current_task()}
+            await asyncio.gather(*closing)
+            assert (await http.get("/health", params={"model": name})).status_code == 200
+
+    asyncio.run(main())

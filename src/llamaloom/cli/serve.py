@@ -8,7 +8,6 @@ import ipaddress
 import logging
 import os
 import re
-import socket
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -128,7 +127,7 @@ def command(**options: Any) -> None:
         keyed = options["api_key"] is not None
         # A key keeps web pages out already, and elsewhere than on loopback any name may be right.
         guarded = options["allowed_host"] or (ipaddress.ip_address(host).is_loopback and not keyed)
-        hosts = [*options["allowed_host"], *_own_names(options["host"])] if guarded else None
+        hosts = [*options["allowed_host"], *_as_host(options["host"])] if guarded else "*"
         access = Access(options["api_key"], hosts)
         registry = _registry(options, limits, bars.enter_context(progress_bars()))
 
@@ -207,9 +206,8 @@ def _named(text: str) -> tuple[str | None, str]:
     return name.strip().encode(errors="replace").decode(), source
 
 
-def _own_names(listening_on: str) -> list[str]:
-    names = (listening_on, socket.gethostname())
-    return [name for name in names if re.fullmatch(r"\w[\w.-]*", name, re.ASCII)]
+def _as_host(listening_on: str) -> list[str]:
+    return [listening_on] if re.fullmatch(r"\w[\w.-]*", listening_on, re.ASCII) else []
 
 
 def _log_to_stderr(access_log: bool) -> None:

@@ -6,6 +6,7 @@ import hashlib
 import hmac
 import ipaddress
 import re
+import socket
 from collections.abc import Iterable
 
 import llamaloom as ll
@@ -19,23 +20,31 @@ _PRIVATE = ("*.localhost", "*.local", "*.internal")
 
 
 class Access:
-    """With `allowed_hosts`, even an empty one, other public names in Host are refused."""
+    """Public names in Host, other than `allowed_hosts`, are refused.
+
+    With None for those, that holds only for a request that came over loopback and needs no key.
+    A key keeps web pages out already, and on another address any name may be right.
+    """
 
     def __init__(self, api_key: str | None, allowed_hosts: Iterable[str] | None) -> None:
         if api_key is not None and not (isinstance(api_key, str) and api_key.strip()):
             raise ll.InputError("The API key must be text that is not empty.")
         self._key = api_key and _digest(api_key.strip().encode(errors="surrogateescape"))
         hosts = [allowed_hosts] if isinstance(allowed_hosts, str) else allowed_hosts
-        self._hosts = None if hosts is None else [*_PRIVATE, *map(_pattern, hosts)]
+        own = filter(None, [_name(socket.gethostname())])
+        self._hosts = [*_PRIVATE, *own, *map(_pattern, hosts or ())]
+        self._always = hosts is not None
 
     def check(self, exchange: Exchange, *, public: bool) -> None:
         """Refuse a request that may not be made. A `public` one needs no key."""
         headers = exchange.headers
-        for host in headers.getlist("host"):
+        address, _ = exchange.scope.get("server") or ("", None)
+        guarded = self._always or (not self._key and _is_loopback(address))
+        for host in headers.getlist("host") if guarded else ():
             if not self.allows_host(host):
                 raise Refusal(
                     f"The Host header is {host!r:.100}, which is not a name of this server. "
-                    "To allow it, start the server with --allowed-host NAME.",
+                    "To allow it, start the server with --allowed-host NAME or allowed_hosts.",
                     status=403,
                     code="host_not_allowed",
                 )
@@ -49,7 +58,7 @@ class Access:
 
     def allows_host(self, header: str) -> bool:
         """A page can point its own public name at this machine, but not an address or a word."""
-        if self._hosts is None or "*" in self._hosts or not header:
+        if "*" in self._hosts or not header:
             return True
         if (name := _name(header)) is None:
             return False
@@ -88,6 +97,12 @@ def _is_address(name: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _is_loopback(address: str) -> bool:
+    # A socket for both kinds of address gives one of IPv4 in IPv6's form.
+    address = address.removeprefix("::ffff:")
+    return _is_address(address) and ipaddress.ip_address(address).is_loopback
 
 
 def _pattern(given: object) -> str:

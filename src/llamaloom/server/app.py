@@ -55,7 +55,8 @@ def create_app(
     Its lifespan opens those that are not open, and closes only them. A mounted app has no
     lifespan, so open them yourself: until then their routes answer 503. The names default to those
     of the model files. With `api_key`, every route but `/health` needs it: as a bearer token or,
-    from Anthropic's clients, as `x-api-key`.
+    from Anthropic's clients, as `x-api-key`. With no key, a request over loopback may name no
+    public host but those of `allowed_hosts`.
 
     `also` lists more models, or maps names to them. A source is downloaded before this returns,
     opened with `model_options` on its first request, and closed for room or after `idle_seconds`.

@@ -17,9 +17,13 @@ _HEADERS = {
 _STATUSES: dict[type[ll.Error], tuple[int, str | None]] = {
     ll.InputError: (400, None),
     ll.GrammarError: (400, "invalid_grammar"),
-    ll.ModelError: (400, "unsupported_by_model"),
     ll.RequestTimeoutError: (504, "timeout"),
-    ll.InsufficientMemoryError: (503, "insufficient_memory"),
+}
+# These errors are about the server's own files and devices, and may name their paths.
+_LOGGED: dict[type[ll.Error], tuple[int, str, str]] = {
+    ComputeError: (500, "model_failed", "The model failed to compute."),
+    ll.ModelError: (400, "unsupported_by_model", "The model cannot serve this request."),
+    ll.InsufficientMemoryError: (503, "insufficient_memory", "There is not enough memory."),
 }
 
 
@@ -60,9 +64,10 @@ def refusal_for(error: Exception) -> Refusal:
         return error
     if isinstance(error, ll.OverloadedError):
         return Refusal(f"{error.cause} Try again shortly.", status=429, code="queue_full")
-    if isinstance(error, ComputeError):
-        _logger.error("A model failed to compute: %s", error)
-        return Refusal(error.cause, status=500, code="model_failed")
+    for kind, (status, name, message) in _LOGGED.items():
+        if isinstance(error, kind):
+            _logger.error("%s %s", message, error)
+            return Refusal(f"{message} The server's log has the cause.", status=status, code=name)
     if isinstance(error, ll.ClosedError):
         return Refusal("The model has been closed.", status=503, code="model_closed")
     if isinstance(error, ll.ContextOverflowError):

@@ -116,7 +116,9 @@ class Loadable(Served[Any]):
 
     async def close(self) -> None:
         """Free it, or cancel its load."""
-        self.suspect |= self.dead
+        # The next request gets a new engine, so only one that has stopped still counts against it.
+        if self.opened:
+            self.suspect = self.dead
         engine, self._past, self.held = self.held, self.counts(), None
         if engine is not None:
             await engine.close()

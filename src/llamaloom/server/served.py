@@ -157,7 +157,7 @@ class Adapted(Served[ll.AsyncLLM]):
 
     def _forget(self) -> None:
         if not self.loaded:
-            self.held = None
+            self.held, self.suspect = None, False
 
 
 class _AdaptedLLM(ll.AsyncLLM):

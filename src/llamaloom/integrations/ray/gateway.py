@@ -39,6 +39,7 @@ class Gateway:
 
     async def __call__(self, request: Request) -> Response:
         scope = {name: request.scope[name] for name in _SCOPE}
+        scope["server"] = request.scope.get("server")
         path = scope["path"].removeprefix(scope["root_path"])
         wire = wire_for(path, request.headers)
         try:

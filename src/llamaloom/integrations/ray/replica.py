@@ -47,6 +47,7 @@ class Replica:
             rerank_model_name=_hub_name(rerank),
             api_key=settings.api_key,
             cors_origins=settings.cors_origins,
+            allowed_hosts=settings.allowed_hosts,
             limits=settings.limits,
         )
         await self._stack.enter_async_context(self._app.router.lifespan_context(self._app))

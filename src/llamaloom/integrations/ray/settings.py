@@ -27,6 +27,7 @@ class Settings(BaseModel):
     model_name: str | None = None
     api_key: str | None = Field(None, pattern=r"\S", repr=False)
     cors_origins: str | list[str] = []
+    allowed_hosts: str | list[str] | None = None
     limits: Limits = Limits()
     options: dict[str, Any] = {}
     replicas: int = Field(1, ge=1)
