@@ -54,6 +54,8 @@ class FakeBackend:
         self.batches = []
         self.refusals = self.faults = 0
         self.adapters = ()
+        # Once the token `poison` has been computed, all logits are NaN until a wipe.
+        self.poison, self.spoiled = None, False
         self.closed = self.overlaps = False
         self.launched = self.shortlisted = None
 
@@ -111,6 +113,9 @@ class FakeBackend:
             tokens = self.tokens(span.slot)
             found += (logits_for(tokens[: at + 1], self.adapters) for at in span.outputs)
         self.batches.append(list(spans))
+        self.spoiled |= any(self.poison in span.tokens for span in spans)
+        if self.spoiled:
+            return np.full((len(found), SIZE), np.nan, np.float32)
         return np.array(found, np.float32).reshape(-1, SIZE)
 
     def can_truncate(self, slot, length):
@@ -123,6 +128,10 @@ class FakeBackend:
 
     def clear(self, slot):
         self.held[slot], self.first[slot] = [], 0
+
+    def wipe(self):
+        assert not self.used
+        self.spoiled = False
 
     def copy(self, source, target):
         assert not self.held[target]

@@ -6,10 +6,11 @@ from llamaloom.engine.jobs.generation import GenerationConfig
 from llamaloom.engine.jobs.job import JobConfig
 from llamaloom.engine.kv.shift import Shift
 from llamaloom.engine.sampling.sampler import Sampling
+from llamaloom.engine.scheduler import fifo
 from llamaloom.engine.speculation.draft_model import DraftModel
 from llamaloom.engine.speculation.drafters import UserDrafter
-from llamaloom.errors import InsufficientMemoryError
-from tests.engine.fake import END, KINDS, SIZE, FakeBackend, drain, make_batcher
+from llamaloom.errors import ComputeError, InsufficientMemoryError
+from tests.engine.fake import BOS, END, KINDS, SIZE, FakeBackend, drain, make_batcher
 from tests.engine.solo import Oracle, solo
 
 GENERATION = GenerationConfig(max_tokens=5)
@@ -30,6 +31,46 @@ def test_a_failed_batch_fails_its_requests_and_leaves_nothing_behind():
     drain(batcher)
     assert "lost" in str(failed.exception(0))
     assert queued.result(0).tokens == solo([1, 2, 3], GENERATION, JobConfig(), 40)[0]
+    assert batcher.workspace.memory.ledger.used == backend.used
+
+
+def test_a_failed_batch_spares_running_requests_that_were_not_in_it():
+    backend = FakeBackend(slots=6, cells=200)
+    batcher = make_batcher(backend, max_running=6, policy=fifo)
+    prompts = [[n] * 20 for n in range(6)]
+    failed, *others = (submit(batcher, prompt) for prompt in prompts)
+    backend.faults = 1
+    drain(batcher)
+    assert "lost" in str(failed.exception(0))
+    for prompt, outcome in zip(prompts[1:], others, strict=True):
+        assert outcome.result(0).tokens == solo(prompt, GENERATION, JobConfig(), 40)[0]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("ending", ["fails", "is cancelled"])
+def test_a_request_that_makes_nan_harms_no_other(kind, overlaps, ending):
+    backend = FakeBackend(kind, slots=5, cells=200, batch_size=8)
+    backend.poison, backend.overlaps = BOS, overlaps
+    batcher = make_batcher(backend, max_running=4)
+    clean = GenerationConfig(max_tokens=6, sampling=Sampling(banned=(BOS, END)))
+
+    def start(prompt):
+        batcher.add(job := Completion(batcher.workspace, prompt, JobConfig(), clean))
+        return job
+
+    bad, good = start([1, 2, BOS, *STEM * 3]), [start([1, 2, *STEM * 2]), start(STEM * 2)]
+    while not backend.spoiled:
+        batcher.step(batcher.ready())
+    if ending == "is cancelled":
+        batcher.fail([bad], ComputeError)
+    good += [start([3]), start([1, 2, 3])]
+    drain(batcher)
+    good.append(start([1, 2, 4]))
+    drain(batcher)
+    assert type(bad.mailbox.outcome.exception(0)) is ComputeError
+    for job in good:
+        assert job.mailbox.outcome.result(0).tokens == solo(job._input, clean, JobConfig(), 40)[0]
     assert batcher.workspace.memory.ledger.used == backend.used
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import llamaloom as ll
+from llamaloom.native.base_context import BaseContext
 from llamaloom.native.devices import gpus
 from llamaloom.native.kernels.choice import choose
 from tests.api.llm.test_concurrency import together
@@ -109,6 +110,18 @@ def test_a_model_that_spills_keeps_flash_attention_and_fits_its_estimate(gpu, ti
             runtime, taken[flash_attention] = llm._requests.runtime, used()
             assert used() <= runtime.weights.placement.need(runtime.params, 16_384).vram * 1.05
     assert taken[None] == taken[True] < taken[False] / 2
+
+
+def test_an_encoder_that_spills_keeps_flash_attention(gpu, tiny_paths, monkeypatch):
+    def taken():
+        options = {"gpu_layers": 1, "pooling": "mean", "batch_size": 2048}
+        with ll.Embedder(tiny_paths["attention"], **options):
+            return used()
+
+    gpu(512 * MIB)
+    by_default, allocate = taken(), BaseContext._allocate
+    monkeypatch.setattr(BaseContext, "_allocate", lambda s, n, **k: allocate(s, n, False, **k))
+    assert by_default < taken() / 2
 
 
 @pytest.mark.parametrize("gpu_layers", ["auto", 0])

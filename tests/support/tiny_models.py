@@ -45,6 +45,7 @@ def write_model(
     control_tokens: Sequence[str] = (),
     user_tokens: Sequence[str] = (),
     endless: bool = True,
+    tied: bool = False,
 ) -> Path:
     """Write a model of one of `KINDS`: llama, gemma3, mamba or lfm2.
 
@@ -74,7 +75,8 @@ def write_model(
     output = weights.normal(size, WIDTH) * 2 / WIDTH**0.5
     if endless:
         output[BOS:] = 0
-    weights.add("output.weight", output)
+    if not tied:
+        weights.add("output.weight", output)
     return _finish(writer, path)
 
 
@@ -93,6 +95,24 @@ def write_adapter(
             weights.add(f"{name}.lora_a", weights.normal(rank, WIDTH) / WIDTH**0.5)
             weights.add(f"{name}.lora_b", weights.normal(WIDTH, rank) * 0.7 / rank**0.5)
     return _finish(writer, path)
+
+
+def write_halves(path: Path, name: str, a: tuple[int, ...], b: tuple[int, ...]) -> Path:
+    """Write a LoRA adapter for one weight of a llama, with halves of the shapes `a` and `b`."""
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    weights = _Weights(writer, 0)
+    weights.add(f"{name}.weight.lora_a", weights.normal(*a))
+    weights.add(f"{name}.weight.lora_b", weights.normal(*b))
+    return _finish(writer, path)
+
+
+def spoil_token(path: Path, token: int) -> Path:
+    """Make a token's embedding NaN, in a model of float32."""
+    tensors = gguf.GGUFReader(path, "r+").tensors
+    next(one for one in tensors if one.name == "token_embd.weight").data[token] = np.nan
+    return path
 
 
 class _Weights:

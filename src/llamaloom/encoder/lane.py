@@ -59,10 +59,23 @@ class Lane:
             return False
         batch, threads, future = work
         try:
-            future.set_result(self._compute(batch, threads))
+            future.set_result(self._isolated(batch, threads))
         except BaseException as error:
             future.set_exception(error)
         return True
+
+    def _isolated(self, batch: Sequence[Item], threads: int) -> Computed:
+        """One input's NaN can spread to the rest of its batch, and through its cells to others."""
+        computed = self._compute(batch, threads)
+        if all(np.isfinite(output).all() for output in computed.outputs):
+            return computed
+        assert self._encoder
+        self._encoder.wipe()
+        if len(batch) == 1:
+            return computed
+        alone = [self._isolated([item], threads) for item in batch]
+        outputs = [output for one in alone for output in one.outputs]
+        return Computed(outputs, 1 + len(alone), 2 * computed.tokens)
 
     def _compute(self, batch: Sequence[Item], threads: int) -> Computed:
         encoder = self._encoder = self._encoder or self._make()

@@ -42,6 +42,9 @@ class Backend(Protocol):
     def clear(self, slot: int) -> None:
         """Empty the slot."""
 
+    def wipe(self) -> None:
+        """Zero the data of every cell. All slots are empty."""
+
     def copy(self, source: int, target: int) -> None:
         """Let the empty slot `target` share the cells of `source`."""
 

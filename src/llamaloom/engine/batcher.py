@@ -20,6 +20,7 @@ from llamaloom.engine.kv.checkpoints import Checkpoints
 from llamaloom.engine.kv.media import FIRST_ID, chunk_around, edge_after
 from llamaloom.engine.part import FirstTokens, Part, first_tokens, rows_of
 from llamaloom.engine.profile import CPU, Profile
+from llamaloom.engine.quarantine import Quarantine
 from llamaloom.engine.relay import Relay
 from llamaloom.engine.scheduler import Demand, Policy, checked_plan, fair
 from llamaloom.engine.speculation.speculator import Speculator
@@ -57,6 +58,7 @@ class Batcher:
         self.unfinished: dict[Job[Any], None] = {}
         # Where the device works by itself, a step's readers are woken once the next has begun.
         self.wakeups = Wakeups()
+        self._quarantine = Quarantine(workspace.memory, self.cache)
         self._policy = policy
         self._profile = profile
         self._ids = itertools.count()
@@ -112,13 +114,13 @@ class Batcher:
 
         While `undisturbed` says that nothing else is to be done, more batches may follow at once.
         """
-        jobs = self._same_adapters(ready)
+        if not (allowed := self._quarantine.select(ready)):
+            return
+        jobs = self._same_adapters(allowed)
         try:
             self._step(jobs, undisturbed if len(jobs) == len(ready) else None)
         except BaseException as error:
-            for job in jobs:
-                if not job.done:
-                    job.fail(error)
+            _fail_running(jobs, error)
         with self.wakeups.held():
             self._retire(jobs)
         if not self.workspace.memory.backend.overlaps:
@@ -155,7 +157,11 @@ class Batcher:
             return
         # Recurrent memory splits a batch wherever its slots do not follow one another.
         parts.sort(key=lambda part: part.job.tape.slot or 0)
-        self._compute(parts, self._relay(parts, undisturbed) if len(parts) == len(jobs) else None)
+        relay = self._relay(parts, undisturbed) if len(parts) == len(jobs) else None
+        try:
+            self._compute(parts, relay)
+        except BaseException as error:
+            _fail_running([part.job for part in parts], error)
 
     def _relay(self, parts: list[Part], undisturbed: Callable[[], bool] | None) -> Relay | None:
         plain = self._policy is fair and not (self.speculator.model or self._showed_images)
@@ -197,6 +203,8 @@ class Batcher:
             self._recover(parts)
             return
         self._refused = 0
+        if not self._quarantine.passes(logits, self.admission.running):
+            return
         # A shift may grow the pool or run a batch of its own, and either overwrites the logits.
         if any(part.job.config.overflow for part in parts):
             logits = logits.copy()
@@ -382,6 +390,12 @@ def _guarded(job: Job[Any], action: Callable[..., object], *args: Any) -> None:
         action(*args)
     except BaseException as error:
         job.fail(error)
+
+
+def _fail_running(jobs: Sequence[Job[Any]], error: BaseException) -> None:
+    for job in jobs:
+        if not job.done:
+            job.fail(error)
 
 
 def _timeout_error() -> RequestTimeoutError:

@@ -22,16 +22,20 @@ NO_POOLING = 0
 _MULTI_ROPES = (8, 40)
 _vulkan_lock = threading.Lock()
 _OUT_OF_MEMORY = -2
+# From so many rows on, llama.cpp computes a batch on the GPU even where the weights are in RAM.
+_LENT_ROWS = 32
 
 
 class BaseContext:
     """Keeps its model's weights alive. Not thread-safe: after creation, one thread uses it."""
 
+    slots: int
     _batch: Batch
 
-    def __init__(self, model: NativeModel, *, vulkan: bool) -> None:
+    def __init__(self, model: NativeModel, *, vulkan: bool, lends: bool) -> None:
         self._api = api = library()
         self._model = model
+        self._lends = lends
         self._pointer: int | None = None
         self._memory: int | None = None
         self._threads = 0
@@ -53,10 +57,20 @@ class BaseContext:
             quick("llama_set_n_threads")(self._pointer, threads, threads)
             self._threads = threads
 
-    def _allocate(self, size: str, **fields: Any) -> None:
+    def wipe(self) -> None:
+        """Zero the data of every cell. Attention may read a NaN even from one that is free."""
+        self._api.llama_memory_clear(self._memory, True)
+
+    def _allocate(self, size: str, flash_attention: bool | None = None, **fields: Any) -> None:
         """Create the context, with these fields of `llama_context_params` and one unified pool."""
+        # llama.cpp tests for support on a batch with a row for each slot. If that moves a layer to
+        # the GPU, it concludes that there is none, and plain attention needs gigabytes more.
+        if flash_attention is None and self._lends and self.slots >= _LENT_ROWS:
+            flash_attention = True
         params = self._api.llama_context_default_params()
-        for name, value in {"kv_unified": True, **fields}.items():
+        params.kv_unified, params.n_seq_max = True, self.slots
+        params.flash_attn_type = -1 if flash_attention is None else flash_attention
+        for name, value in fields.items():
             setattr(params, name, value)
         with captured_errors() as errors, self._serial:
             self._pointer = self._api.llama_init_from_model(self._model.handle.pointer, params)

@@ -25,8 +25,6 @@ MAX_SLOTS = 256
 _FLOAT = 4
 _NO_ROOM = 1
 _LEAST_GROWTH = 256
-# From so many rows on, llama.cpp computes a batch on the GPU even where the weights are in RAM.
-_LENT_ROWS = 32
 _NO_LOGITS = "The model gives no logits, so it cannot generate or score text."
 
 
@@ -89,7 +87,7 @@ class NativeContext(BaseContext):
         self.window = model.window
         self.recurrent = model.recurrent or model.hybrid
         self.has_cells = not model.recurrent
-        super().__init__(model, vulkan=params.vulkan)
+        super().__init__(model, vulkan=params.vulkan, lends=params.lends)
         try:
             self._create(params)
         except BaseException:
@@ -278,20 +276,14 @@ class NativeContext(BaseContext):
         # llama.cpp wants a row for every slot, and cuts a batch down to the pool's size.
         rows = max(params.batch_size, params.slots)
         cells = max(params.cells, min(rows, params.pool_size), params.slots)
-        flash_attention = params.flash_attention
-        # llama.cpp tests for support on a batch with a row for each slot. If that moves a layer to
-        # the GPU, it concludes that there is none, and plain attention needs gigabytes more.
-        if flash_attention is None and params.lends and params.slots >= _LENT_ROWS:
-            flash_attention = True
         self._allocate(
             f"{params.cells:,} cells",
+            flash_attention=params.flash_attention,
             n_ctx=cells,
             n_batch=min(rows, cells),
             n_ubatch=min(rows, cells),
-            n_seq_max=params.slots,
             n_outputs_max=min(params.outputs, rows, cells),
             pooling_type=NO_POOLING,
-            flash_attn_type=-1 if flash_attention is None else flash_attention,
             type_k=BY_NAME[params.key_type].code,
             type_v=BY_NAME[params.value_type].code,
             swa_full=params.full_window,

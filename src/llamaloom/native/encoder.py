@@ -60,6 +60,8 @@ class EncoderParams:
     batch_size: int = FIRST_CAPACITY
     segments: Segments | None = None
     vulkan: bool = False
+    # Whether a GPU computes large batches for layers that lie in RAM.
+    lends: bool = False
     admit: Callable[[int, int], AbstractContextManager[Any]] = lambda capacity, rows: nullcontext()
 
 
@@ -79,7 +81,7 @@ class NativeEncoder(BaseContext):
             # llama.cpp sets aside a row of logits for each slot, even where it computes none.
             affordable = max(_UNUSED_LOGITS // model.vocabulary.size, 1)
             self.slots = min(self.slots, max(params.batch_size // 16, affordable))
-        super().__init__(model, vulkan=params.vulkan)
+        super().__init__(model, vulkan=params.vulkan, lends=params.lends)
         try:
             size = "llama_model_n_cls_out" if params.rank else "llama_model_n_embd_out"
             self.width: int = getattr(self._api, size)(model.handle.pointer)
@@ -148,7 +150,6 @@ class NativeEncoder(BaseContext):
                 n_ctx=capacity,
                 n_batch=rows,
                 n_ubatch=rows,
-                n_seq_max=self.slots,
                 embeddings=True,
                 no_perf=True,
                 pooling_type=_RANK if self._params.rank else _POOLINGS[self._pooling],

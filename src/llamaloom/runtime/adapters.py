@@ -50,8 +50,9 @@ class Adapter:
 class AdapterStore:
     """The adapters of one model."""
 
-    def __init__(self, model: NativeModel, on_progress: OnProgress | None) -> None:
+    def __init__(self, model: NativeModel, base: GGUFInfo, on_progress: OnProgress | None) -> None:
         self._model = model
+        self._base = base
         self._on_progress = on_progress
         self._loaded: weakref.WeakValueDictionary[object, Adapter] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
@@ -73,6 +74,7 @@ class AdapterStore:
         report = on_progress or self._on_progress or (lambda progress: None)
         with self._lock:
             if (adapter := self._loaded.get(key)) is None:
+                _check_fit(info, self._base)
                 report(Progress("adapter", info.paths[0].name, 0, info.size))
                 adapter = self._loaded[key] = Adapter(self._model, info)
                 report(Progress("adapter", info.paths[0].name, info.size, info.size))
@@ -96,3 +98,26 @@ class AdapterStore:
         """Free every adapter, once no native context points at it."""
         for adapter in list(self._loaded.values()):
             adapter._handle.close()
+
+
+def _check_fit(adapter: GGUFInfo, base: GGUFInfo) -> None:
+    """Refuse what llama.cpp would load, and then abort on in the first batch."""
+    shapes = {tensor.name: tensor.shape for tensor in adapter.tensors}
+    for weight in base.tensors:
+        a, b = (shapes.get(f"{weight.name}.lora_{half}") for half in "ab")
+        if not (a and b):
+            continue
+        embeds = weight.name == "token_embd.weight"
+        if embeds and not base.tensor("output.weight"):
+            raise ModelError(
+                f"{adapter.paths[0]} adapts token_embd, which this model also uses as its output "
+                "layer. llama.cpp cannot apply such an adapter.",
+                remedy="Merge it into the model, or train it without embed_tokens.",
+            )
+        # The halves must agree in rank, and with the weight in its number of experts.
+        if (embeds and a[-1] != b[-1]) or not a[:-2] == b[:-2] == weight.shape[:-2]:
+            raise ModelError(
+                f"{adapter.paths[0]} does not fit this model: it has the shapes {a} and {b} for "
+                f"{weight.name}, of shape {weight.shape}.",
+                remedy="Use it with the model that it was trained on.",
+            )

@@ -42,6 +42,7 @@ def open_encoder(
         # RoBERTa and its kin mark a pair with two separators, and use one segment.
         segments=_segments(info) if rank and not framer.doubles_separator else None,
         vulkan=uses_vulkan(),
+        lends=weights.placement.lends,
         admit=partial(_admit, info if config.check_memory and not on_gpu else None),
     )
     lanes = _MOST_LANES if not on_gpu and native.parameters <= _LARGEST_FOR_LANES else 1

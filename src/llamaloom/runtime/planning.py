@@ -42,6 +42,11 @@ class Placement:
         """The defaults that suit it."""
         return GPU if self.gpu_layers else CPU
 
+    @property
+    def lends(self) -> bool:
+        """Whether the GPU computes large batches for layers that lie in RAM."""
+        return self.uses_gpu and self.gpu_layers <= setting(self.gguf, "block_count")
+
     def params(self, config: ContextConfig) -> ContextParams:
         """All but the pool's size. What `config` leaves open gets the profile's least value."""
         gguf, profile = self.gguf, self.profile
@@ -72,7 +77,7 @@ class Placement:
             value_type=value_type,
             full_window=config.full_window,
             track_performance=config.track_performance,
-            lends=self.uses_gpu and self.gpu_layers <= setting(gguf, "block_count"),
+            lends=self.lends,
             shift_bytes=2 * _FLOAT * keys,
             lora_bytes=2 * _FLOAT * widest,
             overlaps=on_gpu,

@@ -59,7 +59,7 @@ class Weights:
         elif config.gpu_layers != 0 and not config.vocab_only:
             _warn_of_unused_gpu()
         self.native = native = _load(self.placement, config)
-        self.adapters = AdapterStore(native, config.on_progress)
+        self.adapters = AdapterStore(native, gguf, config.on_progress)
         self.vocabulary = words = native.vocabulary
         listed = gguf.metadata.get("llamaloom.end_token_ids", ())
         template = gguf.metadata.get("tokenizer.chat_template")

@@ -88,6 +88,8 @@ class Job(Generic[_R]):
         self.added = False
         self.done = False
         self.error: BaseException | None = None
+        # Set when a batch gives NaN, until this job has been computed alone.
+        self.suspect = False
         self.cached: int | None = None
         self.dropped = 0
         # Positions at which a batch stops, so that a checkpoint can be taken there.

@@ -103,6 +103,13 @@ class Memory:
         self.rewind(tape, 0)
         self._leave_slot(tape)
 
+    def wipe(self) -> None:
+        """Drop the state of every resident tape, and zero the pool."""
+        for slot, tape in self.residents.items():
+            self.rewind(tape, 0)
+            self._clear(slot)
+        self._succeeds(self.backend.wipe)
+
     def snapshot(self, tape: Tape) -> Parked | None:
         """The state of `tape`, in host memory."""
         if tape.slot is None or not tape.computed:

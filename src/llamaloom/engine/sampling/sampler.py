@@ -222,13 +222,16 @@ def adjusted(
     return logits
 
 
+def not_numbers() -> ComputeError:
+    """The error for logits that are NaN or infinite."""
+    return ComputeError("The model's logits are not numbers: its weights or adapter are damaged.")
+
+
 def _check_best(best: float, raw: Logits, *, constrained: bool) -> None:
     if math.isfinite(best):
         return
     if not math.isfinite(raw.max()):
-        raise ComputeError(
-            "The model's logits are not numbers: its weights or adapter are damaged."
-        )
+        raise not_numbers()
     if best != -math.inf:
         raise InputError(f"logits_processor or a penalty gave a logit of {best}.")
     if constrained:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 import llamaloom as ll
-from llamaloom.errors import ComputeError
+from llamaloom.engine.sampling.sampler import not_numbers
 from llamaloom.host.callers import off_loop, stop_if_left
 from llamaloom.server.bodies import Inputs, check_count, check_length
 from llamaloom.server.errors import Refusal, unsupported
@@ -132,9 +132,7 @@ def _prompt(
 
 def _entries(score: ll.Score) -> list[ll.TokenLogprob]:
     if any(map(math.isnan, score.logprobs)):
-        raise ComputeError(
-            "The model's logits are not numbers: its weights or adapter are damaged."
-        )
+        raise not_numbers()
     tops = score.top or [()] * len(score.tokens)
     return [ll.TokenLogprob(*row) for row in zip(score.tokens, score.logprobs, tops, strict=True)]
 
