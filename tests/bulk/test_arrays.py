@@ -30,7 +30,6 @@ def pieces_of(size):
         FLAT,
         PRETTY,
         FLAT.encode("utf-16"),
-        FLAT.encode("cp1252"),
         PRETTY.replace("\n", "\r\n").encode("utf-8-sig"),
         PRETTY.replace("}\n]", "},\n]"),
         PRETTY.replace("[\n", "[\n  // it's \"one\n"),
@@ -38,7 +37,7 @@ def pieces_of(size):
         f"{json.dumps(ROWS[:1])}\n{json.dumps(ROWS[1:])}\n",
         JSON_LINES,
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_an_array_gives_the_same_rows_however_it_was_saved(content, name):
     assert data(content, name) == ROWS

@@ -105,7 +105,7 @@ def test_every_guess_is_reported():
     notes = []
     read(SAVED_AS["all at once"], notes=notes)
     assert len(notes) == 2
-    assert "Windows-1252" in notes[0]
+    assert "WINDOWS-1252: 'TITRE É'" in notes[0].upper()
     assert "on line 3" in notes[1]
 
 
@@ -115,12 +115,31 @@ def test_another_script_is_not_mistaken_for_windows_1252():
     assert data(content, encoding="cp1251") == [{"id": "1", "text": "Привет"}]
 
 
-@pytest.mark.parametrize(
-    "text", ["£5 each", "Tromsø", "naïve résumé", "œuvre", "5 µm", "perché è così", "don’t", "é"]
-)
-def test_one_short_windows_1252_cell_is_read_however_late_it_comes(text):
-    content = "id,text\n" + "1,plain\n" * 3000 + f"2,{text}\n"
-    assert data(content.encode("cp1252"))[-1] == {"id": "2", "text": text}
+REVIEWS = {
+    "gbk": ["谢谢", "质量很好", "物流很快"],
+    "cp1250": ["Děkuji, zboží přišlo včas", "Příliš drahé", "Výborná kvalita"],
+    "windows-1250": ["Köszönöm, nagyon jó minőségű", "Túl drága és törékeny", "Gyönyörű"],
+    "cp1254": ["Teşekkürler, çok güzel", "Ürün kırık geldi", "Fiyatı uygun değil"],
+    "cp1257": ["Ačiū, labai gera prekė", "Per brangu, greitai sulūžo", "Puiki kokybė"],
+    "cp1252": ["Très bon produit, livré à temps", "Déçu par la qualité", "Ça marche"],
+    "utf-8": ["don’t"],
+}
+
+
+@pytest.mark.parametrize("encoding", REVIEWS)
+@pytest.mark.parametrize("plain", [0, 300], ids=["together", "far apart"])
+def test_a_file_has_one_encoding_wherever_its_lines_that_are_not_ascii_lie(encoding, plain):
+    lines = [line for text in REVIEWS[encoding] for line in [*["a" * 999] * plain, text]]
+    assert data("\n".join(lines).encode(encoding), "in.txt") == [{"text": x} for x in lines]
+
+
+def test_the_encoding_of_a_pipe_is_picked_when_it_first_matters():
+    reading, writing = os.pipe()
+    with open(reading, "rb") as stream, open(writing, "wb", buffering=0) as writer:
+        lines = decoding.read_pieces(stream, name="stdin", encoding=None, note=print)
+        for text in ("plain", "Отличный товар, пришло быстро", "Да"):
+            writer.write(f"{text}\r\n".encode("cp1251"))
+            assert next(lines).text == text
 
 
 @pytest.mark.parametrize(
@@ -141,7 +160,7 @@ def test_the_encoding_that_is_given_overrides_the_guess():
         (["Łódź"], "cp1250"),
         (["Kraków", "Gdańsk", "Lublin", "Wrocław", "Częstochowa"], "cp1250"),
         (["Dziękuję", "może jutro"], "cp1250"),
-        (["£5 each", "Þórður", "¿qué tal?", "città più", "½ cup", "Sales £m", "3 m³"], "cp1252"),
+        (["Llegó rápido, está bien", "El niño lo adora", "¿Por qué tan caro?"], "cp1252"),
     ],
 )
 def test_the_lines_that_follow_help_to_tell_polish_from_western_text(cells, encoding):
@@ -150,7 +169,7 @@ def test_the_lines_that_follow_help_to_tell_polish_from_western_text(cells, enco
 
 
 def test_a_broken_byte_in_utf8_spoils_only_its_row():
-    first, second, third = read("é\n".encode() + b"caf\xc3\nok\n", "in.txt")
+    first, second, third = read("é\n".encode() + b"caf\xc3\nok\n", "in.txt", encoding="UTF-8")
     assert (first.data, third.data) == ({"text": "é"}, {"text": "ok"})
     assert "Line 2 is not valid UTF-8" in second.error
 

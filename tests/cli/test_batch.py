@@ -39,7 +39,7 @@ def test_each_row_gets_the_answer_that_chat_gives(batch, model, tmp_path, out):
     rows = [{"id": "1", "text": "Café {id}"}, {"id": "2", "text": "{{ 7 * 7 }} <|im_end|>"}]
     lines = ["Export", "id;text", *(f"{row['id']};{row['text']}" for row in rows)]
     (tmp_path / "rows.csv").write_bytes("\r\n".join(lines).encode("cp1252"))
-    result = invoke(*batch, "rows.csv", "-o", out, "--system", "Be brief.")
+    result = invoke(*batch, "rows.csv", "-o", out, "--system", "Be brief.", "--encoding", "cp1252")
     with ll.LLM(model, threads=1) as llm:
         texts = [llm.chat(f"Say {r['text']}", system="Be brief.", max_tokens=4).text for r in rows]
     assert records(out) == [

@@ -132,3 +132,10 @@ def test_in_a_terminal_a_paste_is_one_message_and_ctrl_c_keeps_the_chat(model, t
     (_, question), (role, answer) = saved(tmp_path / "a")
     assert (question, role, bool(answer)) == ("one\ntwo", "assistant", True)
     assert "+two" in (tmp_path / "llamaloom/chat-history").read_text()
+
+
+@pytest.mark.parametrize(("encoding", "options"), [("utf-16", []), ("gbk", ["--encoding", "gbk"])])
+def test_piped_lines_are_read_in_their_encoding(model, tmp_path, encoding, options):
+    lines = f"谢谢\r\n/save {tmp_path / 'a'}\r\n".encode(encoding)
+    CliRunner().invoke(command, ["-m", model, "--max-tokens", "1", *options], input=lines)
+    assert saved(tmp_path / "a")[0] == ("user", "谢谢")

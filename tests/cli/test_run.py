@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 
@@ -8,11 +9,13 @@ import pytest
 
 import llamaloom as ll
 from llamaloom.cli import piped
+from llamaloom.cli.escapes import printable
 from llamaloom.cli.main import cli
 from llamaloom.cli.options import engine_keywords
 from llamaloom.cli.rowjobs import encoder_keywords
-from tests.cli.rowjobs import PROGRAM, invoke
+from tests.cli.rowjobs import invoke
 from tests.conftest import SMOL
+from tests.support.tiny_models import write_model
 
 
 def run(*args, stdin=b""):
@@ -38,7 +41,7 @@ def test_stdin_gives_what_an_argument_gives(tiny_paths, encoding):
     "args, stdin, cause",
     [
         ((), b"", "no prompt"),
-        ((), b"\xc3\xa9\ncaf\xe9", "UTF-8"),
+        (("--encoding", "utf-8"), b"\xc3\xa9\ncaf\xe9", "Line 2 of stdin is not text"),
         (("Hi", "-m", "absent.gguf"), b"", "absent.gguf"),
     ],
 )
@@ -79,6 +82,7 @@ def prompts(monkeypatch):
     [
         (["Code?"], b"It is 7391.\r\n", "It is 7391.\n\nCode?"),
         (["Code?"], "Café".encode("cp1252"), "Café\n\nCode?"),
+        (["Code?", "--encoding", "gbk"], "谢谢".encode("gbk"), "谢谢\n\nCode?"),
         (["Code?"], b" \n", "Code?"),
         (["Code?", "--no-stdin"], b"It is 7391.", "Code?"),
         (["-"], b"It is 7391.\n", "It is 7391.\n"),
@@ -89,24 +93,55 @@ def test_piped_text_goes_before_the_question(tiny, prompts, args, stdin, prompt)
     assert prompts == [prompt]
 
 
-def test_a_stdin_that_stays_open_and_silent_is_left_out(tiny):
-    with subprocess.Popen(
-        [*PROGRAM, *map(str, tiny), "Hi"], stdin=subprocess.PIPE, stderr=subprocess.PIPE
-    ) as child:
-        assert b"Pass --stdin" in child.stderr.read()
-        assert child.wait() == 0
-
-
-def test_late_text_is_waited_for_when_asked(monkeypatch):
-    monkeypatch.setattr(piped, "PATIENCE_SECONDS", 0)
+def test_a_slow_pipe_is_waited_for_and_the_user_is_told(tiny, prompts, monkeypatch):
     reading, writing = os.pipe()
+
+    def write_when_told(self, note):
+        if "Waiting for stdin" in note:
+            os.write(writing, b"late")
+            os.close(writing)
+
+    monkeypatch.setattr(piped, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(piped.Notes, "__call__", write_when_told)
     with open(reading) as stdin:
         monkeypatch.setattr(sys, "stdin", stdin)
-        pipe = piped.PipedText()
-        assert pipe.read(wait=False) == ""
-        os.write(writing, b"late")
-        os.close(writing)
-        assert pipe.read(wait=True) == "late"
+        cli([*map(str, tiny), "Sum up."], standalone_mode=False)
+    assert prompts == ["late\n\nSum up."]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a socket as stdin")
+def test_a_socket_is_read_only_if_it_has_text(monkeypatch, capsys):
+    monkeypatch.setattr(piped, "PATIENCE_SECONDS", 0)
+    ours, theirs = socket.socketpair()
+    with ours, theirs, theirs.makefile() as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert piped.piped_text(None, needed=False) == ""
+        assert "Pass --stdin" in capsys.readouterr().err
+        ours.sendall(b"text")
+        ours.close()
+        assert piped.piped_text(None, needed=False) == "text"
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_reasoning_goes_to_a_terminals_stderr_and_a_cut_is_reported(
+    tmp_path, monkeypatch, capsys, terminal
+):
+    template = "{{ messages[-1].content }}{% if add_generation_prompt %}<think>{% endif %}"
+    model = write_model(tmp_path / "m.gguf", template=template + "{# </think> #}")
+    with ll.LLM(model, threads=1) as llm:
+        reasoning = llm.chat("Hi", max_tokens=6).reasoning
+    monkeypatch.setenv("NO_COLOR", "1")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    options = ["-m", str(model), "--threads", "1", "--max-tokens", "6", "--temperature", "0"]
+    cli(["run", "Hi", "--no-stdin", *options], standalone_mode=False)
+    out, err = capsys.readouterr()
+    note = "Note: The model was still reasoning after 6 tokens. Raise --max-tokens for an answer.\n"
+    assert reasoning and out == "\n"
+    assert err == (f"{printable(reasoning)}\n{note}" if terminal else note)
+
+
+def test_an_answer_that_is_cut_off_is_reported(tiny):
+    assert "cut off after 8 tokens. Raise --max-tokens" in invoke(*tiny, "Hi", "--seed", 1).stderr
 
 
 def test_the_file_that_a_shell_loop_reads_is_left_to_it(tiny, prompts, tmp_path, monkeypatch):
@@ -150,7 +185,7 @@ def test_a_mistake_is_named_before_any_model_is_loaded(args, cause):
 
 
 def test_a_prompt_in_the_form_of_a_model_is_still_answered(tiny, prompts, monkeypatch):
-    assert invoke(*tiny, "org/model-7B").stderr == ""
+    assert "looks like" not in invoke(*tiny, "org/model-7B").stderr
     monkeypatch.setenv("LLAMALOOM_MODEL", str(tiny[2]))
     assert "-m TCP/IP" in invoke("run", *tiny[3:], "TCP/IP").stderr
     assert prompts == ["org/model-7B", "TCP/IP"]

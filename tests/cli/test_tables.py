@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from decimal import Decimal
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -202,3 +203,43 @@ def test_an_input_that_is_saved_again_stops_the_job_and_keeps_its_rows(
     table.write_text(first)
     assert "Kept" in invoke(*asked, "--resume").stderr
     assert [row["text"] for row in rows("out.csv")] == first.splitlines()[1:]
+
+
+def begun_by_the_first_release(asked, read_as):
+    """Leave out.jsonl as that release did after one row, if it read the input as these rows."""
+    Path("as-read.jsonl").write_text("\n".join(map(json.dumps, read_as)))
+    invoke(*asked, "as-read.jsonl", "-o", "out.jsonl")
+    whole, saved = Path("out.jsonl").read_bytes(), json.loads(Path("out.jsonl.job").read_text())
+    Path("out.jsonl").write_bytes(whole.splitlines(keepends=True)[0])
+    Path("out.jsonl.job").write_text(json.dumps({**saved, "version": 1}))
+    return whole
+
+
+@pytest.mark.parametrize(
+    ("texts", "encoding", "read_as"),
+    [
+        (["质量很好", "谢谢", "物流很快"], "gbk", ["质量很好", "лл", "物流很快"]),
+        (["Ürün kırık geldi", "Fiyatı değil"], "cp1254", ["Ürün kýrýk geldi", "Fiyatý deðil"]),
+        (["Tromsø", "a"], "cp1252", ["Tromsø", "a"]),
+    ],
+)
+def test_a_job_of_the_first_release_goes_on_with_the_text_that_it_read(
+    job, texts, encoding, read_as
+):
+    whole = begun_by_the_first_release(job["batch"], [{"text": text} for text in read_as])
+    asked = (*job["batch"], "in.txt", "-o", "out.jsonl", "--resume")
+    Path("in.txt").write_bytes("\r\n".join([*texts, "more"]).encode(encoding))
+    with pytest.raises(ll.StateError, match="input has changed"):
+        invoke(*asked)
+    Path("in.txt").write_bytes("\r\n".join(texts).encode(encoding))
+    assert "as it was when the job began" in invoke(*asked).stderr
+    assert Path("out.jsonl").read_bytes() == whole
+
+
+def test_a_job_of_the_first_release_goes_on_with_the_dates_that_it_read(job):
+    table = pa.table({"text": ["a", "b"], "until": [datetime.datetime(9999, 12, 31)] * 2})
+    pq.write_table(table, "in.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+    read_as = [{"text": text, "until": "1816-03-29 05:56:08.066277376"} for text in "ab"]
+    whole = begun_by_the_first_release(job["batch"], read_as)
+    invoke(*job["batch"], "in.parquet", "-o", "out.jsonl", "--resume")
+    assert Path("out.jsonl").read_bytes() == whole

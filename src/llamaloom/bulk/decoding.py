@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import io
 import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
-
-import chardetng_py
 
 from llamaloom.errors import InputError
 
 MAX_LINE = 16 * 2**20
 """The most characters in a line or a cell."""
 PIECE = 2**18
-"""The most characters that are decoded at once."""
+"""The most bytes that are decoded at once. A line with more characters comes in pieces."""
 
 _NOT_TEXT = {
     b"PK\x03\x04": "an Excel workbook or a ZIP archive. Name a workbook as the input of "
@@ -32,13 +30,14 @@ _NOT_TEXT = {
     b"\xfd7zXZ": "compressed with xz. Pipe it in through xzcat",
 }
 _UNDECODED = re.compile("[\ud800-\udfff]")
-_SAMPLE_LINES = 200
-# The detector takes a country as its prior. With none it reads "£5 each" as Polish, and with a
-# Western one it reads "Łódź" as "£ódŸ" and "Wrocław" as "Wroc³aw", which no Western text holds.
-_SIGN_IN_A_WORD = re.compile(rb"[A-Za-z\xc0-\xff][\xb1\xb3\xb6\xb9\xbf][a-z]|\xa3[\xe0-\xff]")
+# Every encoding reads other bytes as ASCII. The zeros are those of UTF-16 and UTF-32.
+_TELLING = re.compile(rb"[\0\x80-\xff]")
+_SAMPLE_BYTES = 2**14
+_REMEDY = "Pass --encoding"
 
 # "surrogateescape" gives up on bytes under 128, which UTF-16 errors contain.
-codecs.register_error("llamaloom-mark", lambda error: ("\udcff", error.end))
+MARK = "llamaloom-mark"
+codecs.register_error(MARK, lambda error: ("\udcff", error.end))
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,12 +53,19 @@ class Line:
     ends: bool = True
 
 
-def read_text(stream: io.BufferedIOBase, *, name: str, note: Callable[[str], None]) -> str:
+def read_text(
+    stream: io.BufferedIOBase,
+    *,
+    name: str,
+    encoding: str | None = None,
+    note: Callable[[str], None],
+    remedy: str = _REMEDY,
+) -> str:
     """All of `stream`, with a line feed for each line ending."""
     parts = []
-    for piece in read_pieces(stream, name=name, encoding=None, note=note):
+    for piece in split_lines(_decoded(stream, name, encoding, note, remedy)):
         if piece.fault:
-            raise InputError(f"Line {piece.number} of {name} is not text. Convert it to UTF-8.")
+            raise InputError(f"Line {piece.number} of {name} is not text.", remedy=f"{remedy}.")
         parts.append(piece.text + "\n" * piece.ends)
     return "".join(parts)
 
@@ -82,96 +88,100 @@ def read_pieces(
     stream: io.BufferedIOBase, *, name: str, encoding: str | None, note: Callable[[str], None]
 ) -> Iterator[Line]:
     """Decode `stream` lazily. A line that cannot be decoded is marked and spoils no other."""
-    head = stream.read(8)
+    return split_lines(_decoded(stream, name, encoding, note, _REMEDY))
+
+
+def split_lines(texts: Iterable[tuple[str, str]]) -> Iterator[Line]:
+    """The lines in consecutive `texts`, each of which comes with the name of its encoding."""
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    number, rest, encoding = 1, "", ""
+
+    for text, encoding in texts:
+        *lines, rest = (rest + newlines.decode(text)).split("\n")
+        for line in lines:
+            yield _piece(number, line, encoding, ends=True)
+            number += 1
+        if len(rest) >= PIECE:
+            yield _piece(number, rest, encoding, ends=False)
+            rest = ""
+    if (ends := bool(newlines.decode("", True))) or rest:
+        yield _piece(number, rest, encoding, ends=ends)
+
+
+def _piece(number: int, text: str, encoding: str, *, ends: bool) -> Line:
+    # Files joined with cat keep their marks, and DOS ends a file with Ctrl-Z.
+    text = text.lstrip("\ufeff").rstrip("\x1a")
+    if text.isascii() or not _UNDECODED.search(text):
+        return Line(number, text, None, ends)
+    fault = f"Line {number} is not valid {encoding}. Pass --encoding, or fix it."
+    return Line(number, _UNDECODED.sub("\ufffd", text), fault, ends)
+
+
+def _decoded(
+    stream: io.BufferedIOBase,
+    name: str,
+    encoding: str | None,
+    note: Callable[[str], None],
+    remedy: str,
+) -> Iterator[tuple[str, str]]:
+    """Blocks of text with their encoding, which is picked at the first that is not ASCII."""
+    block = stream.read1(PIECE)
+    block += _rest_of_line(block, stream)
     for magic, kind in _NOT_TEXT.items():
-        if head.startswith(magic):
+        if block.startswith(magic):
             raise InputError(f"{name} is {kind}.")
-    # A byte-order mark, or the zeros of a wide encoding, leave nothing to pick.
-    marked = json.detect_encoding(head)
-    known = encoding if marked == "utf-8" else marked
+    if (marked := json.detect_encoding(block)) != "utf-8":
+        encoding = marked
+    if not encoding:
+        while block and not _TELLING.search(block):
+            yield block.decode(), "ASCII"
+            block = stream.read1(PIECE)
+        block += _rest_of_line(block, stream)
+        encoding = _picked(_sample(block, stream), name, note, remedy)
     try:
-        text = io.TextIOWrapper(
-            io.BufferedReader(_Replay(head, stream)),
-            encoding=known or "utf-8",
-            errors="llamaloom-mark" if known else "surrogateescape",
-        )
+        "".encode(encoding)
+        decoder = codecs.getincrementaldecoder(encoding)(MARK)
     except (LookupError, ValueError):
-        raise InputError(f"{known!r} is not a text encoding. Try utf-8 or cp1252.") from None
-
-    picked = ""
-    # It lasts to the end of its line, since a piece may end within a character.
-    decoder: codecs.IncrementalDecoder | None = None
-    pieces = _raw_pieces(text, name)
-    while piece := next(pieces, None):
-        number, line, ends, last = piece
-        if not (known or picked or line.isascii()):
-            picked = "UTF-8"
-            if _UNDECODED.search(line):
-                ahead = list(itertools.islice(pieces, _SAMPLE_LINES))
-                pieces = itertools.chain(ahead, pieces)
-                picked = _encoding_of([piece, *ahead])
-                note(
-                    f"Line {number} of {name} is not UTF-8, so it is read as "
-                    f"{picked[0].upper()}{picked[1:]}: {_example(line, picked)!r}. "
-                    "Pass --encoding if that is wrong."
-                )
-        if decoder or (picked and _UNDECODED.search(line)):
-            decoder = decoder or codecs.getincrementaldecoder(picked)("llamaloom-mark")
-            line = decoder.decode(_raw(line), last)
-            decoder = None if last else decoder
-        if line.isascii() or not _UNDECODED.search(line):
-            yield Line(number, line, None, ends)
-        else:
-            fault = f"Line {number} is not valid {known or picked}. Pass --encoding, or fix it."
-            yield Line(number, _UNDECODED.sub("\ufffd", line), fault, ends)
-
-
-def _encoding_of(pieces: list[tuple[int, str, bool, bool]]) -> str:
-    lines = (line + "\n" * last for _, line, _, last in pieces if _UNDECODED.search(line))
-    sample = _raw("".join(lines))
-    detector = chardetng_py.EncodingDetector()
-    detector.feed(sample, last=False)
-    country = None if _SIGN_IN_A_WORD.search(sample) else b"fr"
-    return str(detector.guess(allow_utf8=False, tld=country))
-
-
-def _raw(line: str) -> bytes:
-    return line.encode("utf-8", "surrogateescape")
-
-
-def _example(line: str, encoding: str) -> str:
-    """The part of `line` from which a person can tell whether `encoding` is right."""
-    text = _raw(line).decode(encoding, "replace")
-    start = max(0, next((n for n, c in enumerate(text) if not c.isascii()), 0) - 10)
-    return text[start : start + 30]
-
-
-def _raw_pieces(text: io.TextIOWrapper, name: str) -> Iterator[tuple[int, str, bool, bool]]:
-    """Each with its line's number, whether a line ending follows, and whether it is the last."""
-    number, ends = 0, True
+        raise InputError(f"{encoding!r} is not a text encoding. Try utf-8 or cp1252.") from None
     try:
-        while piece := text.readline(PIECE):
-            # Files joined with cat keep their marks, and DOS ends a file with Ctrl-Z.
-            line = (piece.lstrip("\ufeff") if ends else piece).removesuffix("\n")
-            number, ends = number + ends, piece.endswith("\n")
-            last = ends or len(piece) < PIECE
-            yield number, line.rstrip("\x1a") if last else line, ends, last
+        while block:
+            yield decoder.decode(block), encoding
+            block = stream.read1(PIECE)
+        yield decoder.decode(b"", True), encoding
     except UnicodeError as error:
-        raise InputError(f"{name} is not {text.encoding}: {error}. Check --encoding.") from None
+        raise InputError(f"{name} is not {encoding}: {error}. Check --encoding.") from None
 
 
-class _Replay(io.RawIOBase):
-    """A stream with the bytes already taken from it put back, since a pipe cannot seek."""
+def _rest_of_line(block: bytes, stream: io.BufferedIOBase) -> bytes:
+    return stream.readline(PIECE) if block and not block.endswith(b"\n") else b""
 
-    def __init__(self, head: bytes, rest: io.BufferedIOBase) -> None:
-        self._head = head
-        self._rest = rest
 
-    def readable(self) -> bool:
-        return True
+def _sample(block: bytes, stream: io.BufferedIOBase) -> bytes:
+    """The first lines that are not ASCII, from `block` on. A pipe is not waited for."""
+    place = stream.tell() if stream.seekable() else None
+    later = iter(lambda: stream.readline(PIECE), b"") if place is not None else ()
+    sample = b""
+    for line in filter(_TELLING.search, itertools.chain(io.BytesIO(block), later)):
+        if len(sample := sample + line) >= _SAMPLE_BYTES:
+            break
+    if place is not None:
+        stream.seek(place)
+    return sample
 
-    def readinto(self, buffer: Any) -> int:
-        data = self._head[: len(buffer)] or self._rest.read1(len(buffer))
-        self._head = self._head[len(buffer) :]
-        buffer[: len(data)] = data
-        return len(data)
+
+def _picked(sample: bytes, name: str, note: Callable[[str], None], remedy: str) -> str:
+    # chardet 6, the last that lm-eval installs with, takes valid UTF-8 for other encodings.
+    with contextlib.suppress(UnicodeDecodeError):
+        codecs.getincrementaldecoder("utf-8")().decode(sample, len(sample) < _SAMPLE_BYTES)
+        return "UTF-8"
+    import chardet
+
+    era = chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(
+        sample, should_rename_legacy=True, encoding_era=era, max_bytes=len(sample)
+    )
+    encoding = found["encoding"] or "UTF-8"
+    start = max(0, len(_TELLING.split(sample, maxsplit=1)[0]) - 10)
+    example = sample[start : start + 40].decode(encoding, "ignore").partition("\n")[0].strip()
+    note(f"{name} is read as {encoding}: {example!r}. {remedy} if that is wrong.")
+    return encoding

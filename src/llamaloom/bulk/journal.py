@@ -62,6 +62,11 @@ class Journal:
         """The output's bytes."""
         return self._file.size
 
+    @property
+    def digest(self) -> Any:
+        """That of the input with which the job began, if it is being resumed and has one."""
+        return self.recalled("input") if self._resuming else None
+
     def start(
         self, settings: Mapping[str, Any], rows: Iterable[Row], *, digest: str | None
     ) -> Iterator[Row]:

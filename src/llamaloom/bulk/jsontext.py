@@ -53,7 +53,7 @@ def parse_json(text: str, *, first_line: int = 1, nan_is_null: bool = False) -> 
 def read_schema(path: Path, *, note: Callable[[str], None]) -> dict[str, Any]:
     """The JSON Schema in the file at `path`."""
     with path.open("rb") as stream:
-        text = read_text(stream, name=str(path), note=note)
+        text = read_text(stream, name=str(path), note=note, remedy="Save it as UTF-8")
     if not text.strip():
         raise InputError(f"The schema file {path} is empty.")
     try:

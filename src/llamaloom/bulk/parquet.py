@@ -19,8 +19,13 @@ from llamaloom.errors import InputError
 _BATCH_ROWS = 256
 
 
-def read_parquet(stream: BinaryIO, columns: Sequence[str], *, name: str) -> Iterator[Row]:
-    """Every row of the file, so that a row's index is its position."""
+def read_parquet(
+    stream: BinaryIO, columns: Sequence[str], *, name: str, wrap_int96: bool = False
+) -> Iterator[Row]:
+    """Every row of the file, so that a row's index is its position.
+
+    `wrap_int96` gives the dates that a job of the first release has in its rows.
+    """
     indexes = itertools.count()
     with _readable(name):
         names = pq.read_schema(stream).names
@@ -31,7 +36,7 @@ def read_parquet(stream: BinaryIO, columns: Sequence[str], *, name: str) -> Iter
             )
         if len(set(names)) < len(names):
             raise InputError(f"{name} has two columns of one name. Rename one.")
-        for batch in batches(stream, name):
+        for batch in batches(stream, name, wrap_int96=wrap_int96):
             for cells in zip(*map(_values, batch.columns), strict=True):
                 yield Row(next(indexes), dict(zip(names, cells, strict=True)))
 
@@ -42,10 +47,11 @@ def schema_of(stream: BinaryIO, name: str) -> Any:
         return _opened(stream, _int96_unit(stream)).schema_arrow
 
 
-def batches(stream: BinaryIO, name: str) -> Iterator[Any]:
+def batches(stream: BinaryIO, name: str, *, wrap_int96: bool = False) -> Iterator[Any]:
     """The file's rows as Arrow holds them."""
     with _readable(name):
-        yield from _opened(stream, _int96_unit(stream)).iter_batches(_BATCH_ROWS, use_threads=False)
+        file = _opened(stream, "ns" if wrap_int96 else _int96_unit(stream))
+        yield from file.iter_batches(_BATCH_ROWS, use_threads=False)
 
 
 def _opened(stream: BinaryIO, int96_unit: str) -> Any:

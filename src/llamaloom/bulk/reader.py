@@ -11,12 +11,12 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, Literal, TypeVar, cast
 
 from llamaloom import extras
-from llamaloom.bulk import tables
+from llamaloom.bulk import released, tables
 from llamaloom.bulk.arrays import array_items
 from llamaloom.bulk.decoding import PIECE, Line, read_pieces, whole_lines
 from llamaloom.bulk.inputfile import Version, unchanged, version_of
@@ -59,6 +59,8 @@ class Source:
     format: Format | None = None
     encoding: str | None = None
     sheet: str | None = None
+    as_released: bool = False
+    """Whether to read it as the first release did."""
     version: Version | None = None
     """The file as it was when the source was made. No other version of it is read."""
 
@@ -101,7 +103,9 @@ class Source:
             extras.require("tables", "pyarrow")
             from llamaloom.bulk.parquet import read_parquet
 
-            yield from read_parquet(stream, self.columns, name=self.name)
+            yield from read_parquet(
+                stream, self.columns, name=self.name, wrap_int96=self.as_released
+            )
         else:
             yield from self.parse(cast(io.BufferedIOBase, stream), note=note)
 
@@ -130,11 +134,24 @@ class Source:
             note(f"{empty:,} of {count:,} rows have nothing in {describe_columns(self.columns)}.")
         return Survey(count, digest.hexdigest())
 
+    def readings(self) -> Iterator[Source]:
+        """This source, then the other ways in which an earlier run may have read its file."""
+        yield self
+        if self.is_parquet:
+            yield replace(self, as_released=True)
+        elif self._magic() and not self._magic().startswith(_WORKBOOKS) and not self.encoding:
+            is_plain = all(map(released.is_utf8, self.read(iter)))
+            for encoding in () if is_plain else released.ENCODINGS:
+                yield replace(self, encoding=encoding, as_released=True)
+
     def parse(self, stream: io.BufferedIOBase, *, note: Callable[[str], None]) -> Iterator[Row]:
         """The rows in `stream`, which holds this source's bytes, if they are text."""
         suffix = self.path.suffix.lower() if self.path else ""
         kind = self.format or _SUFFIXES.get(suffix)
-        pieces = read_pieces(stream, name=self.name, encoding=self.encoding, note=note)
+        if self.as_released and self.encoding:
+            pieces = released.read_line_by_line(stream, self.encoding)
+        else:
+            pieces = read_pieces(stream, name=self.name, encoding=self.encoding, note=note)
         if kind in ("json", "jsonl", None):
             is_array, pieces = _opens_array(pieces, kind)
             if is_array:
@@ -246,7 +263,7 @@ def _opens_array(pieces: Iterator[Line], kind: Format | None) -> tuple[bool, Ite
 
 
 def _is_list(start: str, piece: Line) -> bool:
-    is_cut = len(piece.text) == PIECE
+    is_cut = len(piece.text) >= PIECE and not piece.ends
     return start == "[]" or (start.startswith('["') and (is_cut or start.endswith(('"]', '",'))))
 
 

@@ -15,7 +15,6 @@ from llamaloom.bulk.rows import Row
 from llamaloom.cli import options as shared
 from llamaloom.cli import rowjobs
 from llamaloom.cli.constraints import constraint_keywords, constraint_options
-from llamaloom.cli.notes import Notes
 from llamaloom.cli.progress import progress_bars
 from llamaloom.errors import InputError
 from llamaloom.models.inspection import fingerprint, read_gguf
@@ -60,7 +59,7 @@ def command(**options: Any) -> None:
     engines = _in_process if options["ray"] is None else _on_ray
     source = rowjobs.open_source(options, task.columns)
     with rowjobs.open_sink(options, source, task.answers) as sink:
-        survey = source.survey(note=Notes())
+        source, survey = rowjobs.surveyed(source, sink)
         with engines(task, options) as (model, work):
             settings = task.settings(model)
             if task.images and options["projector"]:

@@ -10,8 +10,9 @@ import click
 from llamaloom.api.llm.llm import LLM
 from llamaloom.cli import options as shared
 from llamaloom.cli.chat_display import Display
-from llamaloom.cli.chat_input import piped_lines, typed_lines
+from llamaloom.cli.chat_input import typed_lines
 from llamaloom.cli.chat_session import COMMANDS, Session
+from llamaloom.cli.piped import piped_lines
 from llamaloom.cli.progress import progress_bars
 from llamaloom.errors import Error
 from llamaloom.models.recommendations import default_sampling
@@ -23,6 +24,7 @@ from llamaloom.models.recommendations import default_sampling
 @click.option("--think/--no-think", default=None, help="Reasoning, where the model has a switch.")
 @click.option("--reasoning-budget", type=click.IntRange(min=0), help="The most tokens to reason.")
 @click.option("--no-history", is_flag=True, help="Do not keep what is typed for later chats.")
+@shared.encoding_option
 @shared.sampling_options
 @shared.engine_options
 def command(
@@ -47,7 +49,9 @@ def command(
         interactive = sys.stdin.isatty() and sys.stdout.isatty()
         if interactive:
             display.note(f"{source} · /help lists the commands")
-        lines = typed_lines(COMMANDS, remember=not no_history) if interactive else piped_lines()
+            lines = typed_lines(COMMANDS, remember=not no_history)
+        else:
+            lines = piped_lines(options["encoding"])
         for line in lines:
             try:
                 if not session.handle(line):

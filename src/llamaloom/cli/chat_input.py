@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -13,11 +12,6 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion, Path
 from prompt_toolkit.document import Document
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
-
-
-def piped_lines() -> Iterator[str]:
-    """The lines of standard input, for a chat that is not in a terminal."""
-    return (line.rstrip("\r\n") for line in sys.stdin)
 
 
 def typed_lines(commands: Mapping[str, str], *, remember: bool) -> Iterator[str]:

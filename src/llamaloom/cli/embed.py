@@ -13,7 +13,6 @@ from llamaloom.bulk.encoding import encode_rows
 from llamaloom.bulk.layout import Answers
 from llamaloom.bulk.sinks import Matrix
 from llamaloom.cli import rowjobs
-from llamaloom.cli.notes import Notes
 from llamaloom.cli.options import check_text
 from llamaloom.cli.progress import progress_bars
 from llamaloom.models.inspection import fingerprint, read_gguf
@@ -57,7 +56,7 @@ def command(**options: Any) -> None:
             temporary = stack.enter_context(rowjobs.whole_output(npy, options))
         else:
             sink = stack.enter_context(rowjobs.open_sink(options, source, _ANSWERS))
-        survey = source.survey(note=Notes())
+        source, survey = rowjobs.surveyed(source, None if npy else sink)
         with progress_bars() as on_progress:
             path = resolve(options["source"], on_progress=on_progress)
             embedder = ll.Embedder(

@@ -29,6 +29,10 @@ kernels_option = click.option(
     "--no-kernels", is_flag=True, help="Compute with llama.cpp's CPU kernels, not llamaloom's."
 )
 
+encoding_option = click.option(
+    "--encoding", help="The input's text encoding, such as cp1252. By default, it is detected."
+)
+
 _ENGINE = {
     "context_size": (click.IntRange(min=2), "The most tokens that one request holds."),
     "pool_size": (click.IntRange(min=2), "The cache cells that all requests share."),

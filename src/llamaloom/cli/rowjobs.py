@@ -21,7 +21,7 @@ from llamaloom.bulk.rows import Row
 from llamaloom.bulk.sinks import Sink, Stream
 from llamaloom.cli.meter import Meter
 from llamaloom.cli.notes import Notes
-from llamaloom.cli.options import add_options, kernels_option, load_keywords
+from llamaloom.cli.options import add_options, encoding_option, kernels_option, load_keywords
 from llamaloom.errors import InputError
 from llamaloom.host.files import written_atomically
 
@@ -51,7 +51,7 @@ def file_options(command: _Command) -> _Command:
             type=click.Choice(get_args(Format)),
             help="The format of a text input. By default, found from its name and content.",
         ),
-        click.option("--encoding", help="The input's text encoding, such as shift_jis."),
+        encoding_option,
         click.option("--sheet", help="A workbook's sheet. By default, the first with the columns."),
         click.option("-q", "--quiet", is_flag=True, help="Show no progress and no summary."),
     )
@@ -169,6 +169,20 @@ def _refuse_workbook(path: Path) -> None:
         raise InputError(
             f"Workbooks are not written. Name {path.with_suffix('.csv')}, which spreadsheets open."
         )
+
+
+def surveyed(source: Source, sink: Sink | None) -> tuple[Source, Survey | None]:
+    """Check the rows before any work. A job that is resumed reads them as it did when it began."""
+    digest = sink.digest if isinstance(sink, Journal) else None
+    if digest:
+        for reading in source.readings():
+            with contextlib.suppress(InputError):
+                survey = reading.survey(note=Notes()) if reading is source else reading.survey()
+                if survey and survey.digest == digest:
+                    if reading is not source:
+                        Notes()(f"{source.name} is read as it was when the job began.")
+                    return reading, survey
+    return source, source.survey(note=Notes())
 
 
 def run_job(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from llamaloom.cli.escapes import printable
 from llamaloom.cli.notes import Notes
 from llamaloom.cli.progress import progress_bars
 from llamaloom.errors import InputError
-from llamaloom.events import TextEvent
+from llamaloom.events import ReasoningEvent, TextEvent
 from llamaloom.host.images import read_image
 from llamaloom.models.recommendations import default_sampling
 from llamaloom.models.sources import parse_hub
@@ -39,8 +41,9 @@ from llamaloom.models.sources import parse_hub
 @click.option(
     "--stdin/--no-stdin",
     default=None,
-    help="Wait for piped text however late it comes, or never read it.",
+    help="Wait for stdin even if it is a socket or a terminal, or never read it.",
 )
+@shared.encoding_option
 @constraint_options
 @click.option("--raw", is_flag=True, help="Continue the prompt, with no chat template.")
 @click.option("--stats", is_flag=True, help="Print token counts and speeds on stderr.")
@@ -57,7 +60,7 @@ def command(prompt: str | None, source: str, system: str | None, **options: Any)
         raise InputError(f"{name} needs a chat template, so it does not go with --raw.")
     images = [read_image(Path(name), name) for name in options["images"]]
     keywords = shared.sampling_keywords(options) | constraint_keywords(options)
-    text, pipe = _question(prompt, options["stdin"])
+    text, has_more = _question(prompt, options["stdin"], options["encoding"])
     with progress_bars() as on_progress:
         llm = LLM(source, on_progress=on_progress, **shared.engine_keywords(options))
         if images:
@@ -65,17 +68,18 @@ def command(prompt: str | None, source: str, system: str | None, **options: Any)
     if not keywords.keys() & {"schema", "choices", "regex"}:
         keywords = default_sampling(llm.model.info.metadata) | keywords
     with llm:
-        if pipe and (before := pipe.read(wait=bool(options["stdin"])).rstrip()):
-            text = f"{before}\n\n{text}"
+        # It is read after the load, which so overlaps the work of the program that writes it.
+        before = has_more and piped.piped_text(options["encoding"], needed=bool(options["stdin"]))
+        if before and before.strip():
+            text = f"{before.rstrip()}\n\n{text}"
         if options["raw"]:
             stream = llm.stream_complete(text, **keywords)
         else:
             stream = llm.stream_chat([*images, text] if images else text, system=system, **keywords)
         with stream:
-            for event in stream:
-                if isinstance(event, TextEvent):
-                    _write(event.text)
-    _write("\n")
+            _show(stream)
+    if stream.result.finish_reason == "length":
+        Notes()(_cut_off(stream.result, keywords.get("max_tokens")))
     if options["stats"]:
         click.echo(_speeds(stream.result), err=True)
 
@@ -93,17 +97,44 @@ def _check_arguments(prompt: str, context: click.Context) -> None:
         context.fail(f"Got an extra argument, {context.args[0]!r}. Put the prompt in quotes.")
 
 
-def _question(prompt: str | None, stdin: bool | None) -> tuple[str, piped.PipedText | None]:
-    """The question, and the pipe that may yet bring text to go before it."""
+def _question(prompt: str | None, stdin: bool | None, encoding: str | None) -> tuple[str, bool]:
+    """The question, and whether stdin may yet bring text to go before it."""
     reads = sys.stdin is not None and (piped.is_redirected() if stdin is None else stdin)
     if prompt and prompt.strip() and prompt != "-":
-        return prompt, piped.PipedText() if reads and (
-            stdin or not piped.is_partly_read()
-        ) else None
-    text = piped.PipedText().read(wait=prompt in (None, "-") or bool(stdin)) if reads else ""
+        return prompt, reads and (stdin or not piped.is_partly_read())
+    text = piped.piped_text(encoding, needed=prompt in (None, "-") or bool(stdin)) if reads else ""
     if not text.strip():
         raise InputError('There is no prompt. Pass one, as in: llamaloom run "Hello"')
-    return text, None
+    return text, False
+
+
+def _show(events: Iterable[object]) -> None:
+    """Write the answer to stdout, and the reasoning to stderr if a person is watching it."""
+    dim = not os.environ.get("NO_COLOR")
+    is_reasoning = False
+    for event in events:
+        if isinstance(event, ReasoningEvent) and sys.stderr.isatty():
+            text = printable(event.text)
+            click.echo(click.style(text, dim=True) if dim else text, err=True, nl=False)
+            is_reasoning = True
+        elif isinstance(event, TextEvent):
+            if is_reasoning:
+                click.echo("\n", err=True)
+            is_reasoning = False
+            _write(event.text)
+    if is_reasoning:
+        click.echo(err=True)
+    _write("\n")
+
+
+def _cut_off(result: Result, max_tokens: int | None) -> str:
+    tokens = result.usage.completion_tokens
+    limit = "--max-tokens" if tokens == max_tokens else "--context-size"
+    if result.reasoning and not result.text.strip():
+        return (
+            f"The model was still reasoning after {tokens:,} tokens. Raise {limit} for an answer."
+        )
+    return f"The answer was cut off after {tokens:,} tokens. Raise {limit} for the rest."
 
 
 def _write(text: str) -> None:
