@@ -123,7 +123,7 @@ def test_a_damaged_output_is_refused(out, damage, cause):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("{", "damaged"), ('{"format": "llamaloom-batch", "version": 2}', "format version 2")],
+    [("{", "damaged"), ('{"format": "llamaloom-batch", "version": 3}', "format version 3")],
 )
 def test_a_job_file_that_cannot_be_read_is_refused(out, text, cause):
     run(out, only=[0])
@@ -176,3 +176,40 @@ def test_a_job_stored_in_version_1_is_resumed(out):
         ' "settings": {"model": "a", "prompt": "{text}"}}'
     )
     assert run(out, "resume") == [0, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("version", "redone"), [(1, [1, 2, 4]), (2, [2, 4])])
+def test_an_error_that_is_not_known_to_be_the_rows_own_is_tried_again(out, version, redone):
+    outcomes = [{"text": "a"}, {"error": "own"}, {"error": "gone", "retry": True}, {"text": "a"}]
+    with closing(Journal(out)) as journal:
+        for row, outcome in zip(journal.start(SETTINGS, ROWS, digest="d"), outcomes, strict=False):
+            journal.write({"index": row.index, "input": row.data, **outcome})
+        journal.remember(version=version)
+    before = out.read_bytes()
+    with pytest.raises(StateError, match="input has changed"):
+        run(out, "resume", rows=[*ROWS[:2], Row(2, {"text": "other"}), *ROWS[3:]])
+    assert out.read_bytes() == before
+    with closing(Journal(out, "resume")) as journal:
+        pending = list(journal.start(SETTINGS, ROWS, digest="d"))
+        assert (pending, journal.failed) == ([ROWS[n] for n in redone], version - 1)
+        with pytest.raises(StateError, match="Another run"):
+            Journal(out, "resume")
+        journal.write(record(pending[0]))
+    assert run(out, "resume") == redone[1:]
+    assert sorted(indexes(out)) == [0, 1, 2, 3, 4]
+
+
+def test_the_rows_to_try_again_are_not_held_in_memory(out):
+    def rows():
+        return (Row(index, {"text": f"{index:50000}"}) for index in range(100))
+
+    with closing(Journal(out)) as journal:
+        for row in journal.start(SETTINGS, rows(), digest="d"):
+            journal.write({"index": row.index, "input": row.data, "error": "", "retry": True})
+    tracemalloc.start()
+    try:
+        with closing(Journal(out, "resume")) as journal:
+            assert sum(1 for _ in journal.start(SETTINGS, rows(), digest="d")) == 100
+        assert tracemalloc.get_traced_memory()[1] < 1_000_000
+    finally:
+        tracemalloc.stop()

@@ -10,10 +10,10 @@ from llamaloom.cli.main import cli
 PROGRAM = [sys.executable, "-m", "llamaloom"]
 
 
-def invoke(*arguments, stdin=None):
-    """Run a command that must succeed, or raise its error."""
+def invoke(*arguments, stdin=None, status=0):
+    """Run a command that must end with `status`, or raise its error."""
     result = CliRunner().invoke(cli, list(map(str, arguments)), stdin, catch_exceptions=False)
-    assert result.exit_code == 0, result.output
+    assert result.exit_code == status, result.output
     return result
 
 

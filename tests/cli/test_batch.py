@@ -71,7 +71,7 @@ def test_a_schema_gives_values_and_a_cut_off_value_is_an_error(batch, tmp_path):
     asked = (*batch, "--schema", "schema.json")
     (whole,) = records(invoke(*asked, "--max-tokens", "99", stdin="a"))
     assert whole["value"] in ({"ok": True}, {"ok": False}) and "text" not in whole
-    assert records(invoke(*asked, stdin="a"))[0].keys() == {"index", "input", "error"}
+    assert records(invoke(*asked, stdin="a", status=1))[0].keys() == {"index", "input", "error"}
 
 
 def test_showing_the_schema_is_part_of_the_job(batch, out, tmp_path):
@@ -211,3 +211,31 @@ def test_the_cache_does_not_grow_with_the_rows_of_a_job(model):
             return llm.stats().cache_bytes
 
         assert bytes_after(250) == pytest.approx(bytes_after(150), rel=0.05)
+
+
+def test_a_row_that_did_not_fit_is_done_once_the_context_is_larger(batch, out):
+    asked, rows = (*batch, "-o", out, "--resume"), "a\n" + "x" * 200
+    assert "1 row failed" in invoke(*asked, "--context-size", 128, stdin=rows).stderr
+    invoke(*asked, stdin=rows)
+    assert ["text" in record for record in records(out)] == [True, True]
+
+
+def test_a_limit_does_the_first_rows_and_a_resumed_job_does_the_rest(batch, out, tmp_path):
+    whole = records(invoke(*batch, "rows.txt", *SAMPLED))
+    asked = (*batch, "rows.txt", *SAMPLED, "-o", out, "--resume")
+    for limit, done in ((3, 3), (2, 3), (5, 5)):
+        invoke(*asked, "--limit", limit)
+        assert records(out) == whole[:done]
+    assert "Finished 15 rows" in invoke(*asked).stderr
+    assert records(out) == whole
+    (tmp_path / "rows.txt").write_text((tmp_path / "rows.txt").read_text() + "more")
+    with pytest.raises(ll.StateError, match="input has changed"):
+        invoke(*asked, "--limit", 2)
+
+
+def test_a_limit_does_not_wait_for_the_rest_of_a_pipe(batch):
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    with subprocess.Popen([*PROGRAM, *batch, "--limit", "2"], **pipes) as child:
+        child.stdin.write(b'{"text": "a"}\n' * 2)
+        child.stdin.flush()
+        assert (len(child.stdout.readlines()), child.wait()) == (2, 0)

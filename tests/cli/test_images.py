@@ -80,3 +80,14 @@ def test_batch_reads_images_that_are_in_the_table(options, answers, tiny_paths, 
     batch = ("batch", table, *options, "-p", "Hi", "--image", "a")
     assert [row["value"] for row in records(invoke(*batch))] == [answers[1]] * 4
     assert "reads only text" in failure(*batch, "-m", tiny_paths["attention"])
+
+
+def test_rows_whose_images_were_missing_are_done_by_a_resumed_job(options, answers, tmp_path):
+    (table := tmp_path / "rows.csv").write_text("n,photo\n0,cat.png\n1,\n2,../dog.png\n")
+    out = tmp_path / "out.jsonl"
+    asked = (*options, "-p", "Hi", "--image", "photo", "-o", out, "--resume")
+    invoke("batch", table, *asked, status=1)
+    result = invoke("batch", table.rename(tmp_path / "in" / "rows.csv"), *asked)
+    assert "Finished 2 rows" in result.stderr
+    values = [(row["index"], row.get("value")) for row in records(out)]
+    assert values == [(1, None), (0, answers[0]), (2, answers[1])]

@@ -3,11 +3,14 @@
 import csv
 import datetime
 import json
+import os
+import stat
 import subprocess
 import sys
 import time
 from decimal import Decimal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,7 +20,9 @@ from numpy.testing import assert_allclose
 import llamaloom as ll
 from llamaloom.bulk import encoding
 from llamaloom.bulk.journal import Journal
+from llamaloom.bulk.reader import Source
 from llamaloom.cli import rowjobs
+from llamaloom.host.files import mode_within
 from tests.cli.rowjobs import PROGRAM, invoke, records
 from tests.support.tiny_encoders import write_bert
 from tests.support.tiny_models import write_model
@@ -173,7 +178,8 @@ def test_a_job_that_cannot_start_leaves_no_file(job, tmp_path, name):
 
 @pytest.mark.parametrize(("name", "output"), [("embed", "v.npy"), ("rerank", "r.csv")])
 def test_a_second_run_on_a_whole_output_is_refused(job, tmp_path, name, output):
-    with rowjobs.whole_output(tmp_path / output, {}), pytest.raises(ll.StateError, match="Another"):
+    first = rowjobs.whole_output(tmp_path / output, {}, Source(path=None, columns=("text",)))
+    with first, pytest.raises(ll.StateError, match="Another"):
         invoke(*job[name], "in.csv", "-o", output, "--overwrite")
 
 
@@ -243,3 +249,66 @@ def test_a_job_of_the_first_release_goes_on_with_the_dates_that_it_read(job):
     whole = begun_by_the_first_release(job["batch"], read_as)
     invoke(*job["batch"], "in.parquet", "-o", "out.jsonl", "--resume")
     assert Path("out.jsonl").read_bytes() == whole
+
+
+@pytest.mark.parametrize("name", ["batch", "embed"])
+def test_a_table_of_the_first_rows_is_completed_by_a_resumed_job(job, name):
+    pq.write_table(TYPED, "in.parquet")
+    asked = (*job[name], "in.parquet", "-o", "out.parquet")
+    invoke(*asked, "--limit", 1)
+    assert pq.read_table("out.parquet")["text"].to_pylist() == ["owls"]
+    invoke(*asked, "--resume")
+    assert pq.read_table("out.parquet")["text"].equals(TYPED["text"])
+
+
+@pytest.mark.parametrize("name", ["batch", "embed", "rerank"])
+def test_a_job_in_which_no_row_succeeds_exits_with_1_and_keeps_its_errors(job, name):
+    invoke(*job[name], "-o", "none.csv", stdin="x" * 600, status=1)
+    assert "tokens" in rows("none.csv")[0]["error"]
+    invoke(*job[name], "-o", "some.csv", stdin="x" * 600 + "\na")
+    invoke(*job[name], "-o", "empty.csv", stdin="")
+
+
+@pytest.fixture
+def modes(tmp_path):
+    """Gives the mode of each file whose name starts with "out", under the usual umask."""
+    if sys.platform == "win32":
+        pytest.skip("needs POSIX modes")
+    umask = os.umask(0o022)
+    yield lambda: {path.name: path.stat().st_mode & 0o777 for path in tmp_path.glob("out*")}
+    os.umask(umask)
+
+
+@pytest.mark.parametrize(("given", "made"), [(0o600, 0o600), (0o440, 0o640), (0o666, 0o644)])
+def test_no_new_file_is_more_open_than_the_input(job, modes, given, made):
+    os.chmod("in.csv", given)
+    for name, output in (("batch", "csv"), ("batch", "jsonl"), ("embed", "npy"), ("rerank", "tsv")):
+        invoke(*job[name], "in.csv", "-o", f"out.{output}")
+    names = ("csv", "csv.rows", "csv.rows.job", "jsonl", "jsonl.job", "npy", "tsv")
+    assert modes() == {f"out.{name}": made for name in names}
+
+
+@pytest.mark.parametrize("output", ["out.csv", "out.jsonl"])
+def test_a_jobs_files_are_no_more_open_than_its_output(job, modes, output):
+    invoke(*job["batch"], "in.csv", "-o", output, "--limit", 1)
+    os.chmod(output, 0o600)
+    invoke(*job["batch"], "in.csv", "-o", output, "--resume")
+    assert set(modes().values()) == {0o600}
+
+
+def test_what_only_another_group_may_read_is_not_opened_to_ours(tmp_path, modes):
+    def theirs(mode):
+        return SimpleNamespace(st_mode=stat.S_IFREG | mode, st_gid=tmp_path.stat().st_gid + 1)
+
+    assert [mode_within(tmp_path / "a", theirs(mode)) for mode in (0o660, 0o664)] == [0o600, 0o644]
+
+
+def test_saved_chats_and_states_are_private_unless_the_file_was_there(models, modes, tmp_path):
+    (tmp_path / "out.shared").touch()
+    with ll.LLM(models["batch"], threads=1) as llm:
+        for name in ("out.json", "out.shared"):
+            llm.conversation(system="Secret").save(tmp_path / name)
+        with llm.model.context(threads=1) as context, context.sequence() as sequence:
+            sequence.feed(llm.model.tokenize("Secret"))
+            sequence.save(tmp_path / "out.state")
+    assert modes() == {"out.json": 0o600, "out.state": 0o600, "out.shared": 0o644}

@@ -11,25 +11,22 @@ from llamaloom.errors import StateError
 
 _T = TypeVar("_T")
 
-Version = tuple[int, int]
-
 
 class ChangedInputError(StateError):
     """The input was saved again while a job read it."""
 
 
-def version_of(status: os.stat_result) -> Version | None:
-    """What changes when a file is written. None for a pipe or a device."""
-    return (status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
-
-
 def unchanged(
-    items: Iterable[_T], file: IO[Any], version: Version | None, name: str
+    items: Iterable[_T], file: IO[Any], before: os.stat_result | None, name: str
 ) -> Iterator[_T]:
-    """The `items` that are read from `file`, for as long as it is at `version`."""
+    """The `items` that are read from `file`, for as long as it is as it was `before`."""
+    if not before or not stat.S_ISREG(before.st_mode):
+        yield from items
+        return
 
     def check() -> None:
-        if version and version_of(os.fstat(file.fileno())) != version:
+        now = os.fstat(file.fileno())
+        if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
             raise ChangedInputError(f"{name} changed while the job read it.")
 
     try:

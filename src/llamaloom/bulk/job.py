@@ -6,13 +6,21 @@ import hashlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llamaloom.bulk.images import image_part
 from llamaloom.bulk.layout import Answers
 from llamaloom.bulk.rows import Row
 from llamaloom.bulk.template import Template
-from llamaloom.errors import ClosedError, InputError, InsufficientMemoryError, ModelError
+from llamaloom.errors import (
+    ClosedError,
+    GrammarError,
+    IncompleteError,
+    InputError,
+    InsufficientMemoryError,
+    ModelError,
+)
 
 if TYPE_CHECKING:
     from llamaloom.api.llm.llm import LLM
@@ -29,6 +37,16 @@ def row_seed(seed: int, index: int) -> int:
     """A row's seed, which is the same whenever and wherever the row is run."""
     digest = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "big") >> 1
+
+
+def _is_the_rows_own(error: Exception, files: Sequence[Path]) -> bool:
+    """Whether the row and the job's settings caused `error`, so that another try would repeat it.
+
+    An image's file, the context's size and the device may all be put right before `--resume`.
+    """
+    if isinstance(error, InputError):
+        return not files
+    return isinstance(error, IncompleteError | GrammarError)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +118,7 @@ class Task:
         from llamaloom.api.llm.mapping import Request
 
         template = self._template
-        waiting: deque[tuple[Row, InputError | None]] = deque()
+        waiting: deque[tuple[Row, InputError | None, list[Path]]] = deque()
 
         def requests() -> Iterator[Any]:
             for row in rows:
@@ -109,10 +127,11 @@ class Task:
                     shown = [image_part(row, column, self.folder) for column in self.images]
                 except InputError as error:
                     # `map` refuses this item, which keeps the row's place and the read-ahead bound.
-                    waiting.append((row, error))
+                    waiting.append((row, error, []))
                     yield None
                 else:
-                    waiting.append((row, None))
+                    files = [part["image"] for part in shown if isinstance(part["image"], Path)]
+                    waiting.append((row, None, files))
                     prompt = [*shown, text] if shown else text
                     yield Request(prompt, seed=row_seed(self.seed, row.index))
 
@@ -120,12 +139,13 @@ class Task:
         if self.system is not None:
             keywords["system"] = self.system
         for result in llm.map(requests(), template=not self.raw, **keywords, **self.sampling):
-            row, unreadable = waiting.popleft()
+            row, unreadable, files = waiting.popleft()
             if isinstance(result.error, ClosedError | InsufficientMemoryError):
                 # The row is not at fault, so a resumed job must still find it to do.
                 raise result.error
             if error := unreadable or result.error:
-                yield row_record(row, error=str(error))
+                again = {} if _is_the_rows_own(error, files) else {"retry": True}
+                yield row_record(row, error=str(error), **again)
             elif self.constraint:
                 yield row_record(row, value=result.value)
             else:

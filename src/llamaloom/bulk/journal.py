@@ -11,17 +11,21 @@ import hashlib
 import heapq
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import os
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import IO, Any, BinaryIO, Literal
 
 from llamaloom.bulk.output import OutputFile
 from llamaloom.bulk.rows import Row
 from llamaloom.errors import InputError, StateError
-from llamaloom.host.files import written_atomically
+from llamaloom.host.files import mode_within, narrow, written_atomically
 
 JOB_FORMAT = "llamaloom-batch"
-JOB_VERSION = 1
+JOB_VERSION = 2
+"""In version 1, no line said whether its error was worth another try."""
 
 Mode = Literal["new", "resume", "overwrite"]
 
@@ -40,11 +44,16 @@ def encode_record(record: Mapping[str, Any]) -> bytes:
 class Journal:
     """Holds the output at `path`. Call `start`, then `write` once for each row it returns."""
 
-    def __init__(self, path: Path, mode: Mode = "new") -> None:
-        self._file = OutputFile(path)
+    def __init__(
+        self, path: Path, mode: Mode = "new", *, sources: Sequence[os.stat_result | None] = ()
+    ) -> None:
+        """The files that it makes are no more open than `sources`, whose text they hold."""
+        self._sources = sources
+        self._file = OutputFile(path, mode_within(path, *sources))
         self._job_path = path.with_name(path.name + ".job")
         self._resuming = mode == "resume" and self._file.size > 0
         self._done = _IndexSet()
+        self._gaps: IO[bytes] | None = None
         self._notes: dict[str, Any] = {}
         """What `start` adds to the job's file."""
         self.finished = 0
@@ -84,22 +93,26 @@ class Journal:
             self._save_job({**job, **self._notes})
             return itertools.chain(first, rows)
 
-        self._check_job(json.loads(json.dumps(job)))
-        size, last, checksum = self._scan()
-        gaps = []
-        reached = -1
+        saved = self._checked_job(json.loads(json.dumps(job)))
+        size, last, checksum, again = self._scan(retry_all=saved["version"] == 1)
+        # Every row may be one to do again, so they wait on the disk.
+        self._gaps = gaps = tempfile.TemporaryFile(dir=self._job_path.parent)  # noqa: SIM115
+        reached, count = -1, 0
         for row in itertools.islice(rows, min(last + 1, 2**62)):
             reached = row.index
-            if row.index in self._done:
+            if row.index in self._done or row.index in again:
                 checksum ^= _row_hash(row.index, row.data)
-            else:
-                gaps.append(row)
+            if row.index not in self._done:
+                pickle.dump(row, gaps)
+                count += 1
         if checksum or reached != last:
             raise self._refusal("the input has changed: its rows are not those in the output")
-        if self._notes:
-            self.remember(**self._notes)
         self._file.keep(size)
-        return itertools.chain(gaps, rows)
+        if again:
+            self._file.replace(self._lines_without(again))
+        self.remember(version=JOB_VERSION, input=digest or saved.get("input"), **self._notes)
+        gaps.seek(0)
+        return itertools.chain((pickle.load(gaps) for _ in range(count)), rows)
 
     def write(self, record: Mapping[str, Any]) -> bool:
         """Append `record`, unless its row is already there, as after a worker's retry."""
@@ -139,6 +152,8 @@ class Journal:
 
     def close(self) -> None:
         """Flush the output and let another run have it."""
+        if self._gaps:
+            self._gaps.close()
         self._file.close()
 
     def _count(self, record: Mapping[str, Any]) -> None:
@@ -146,9 +161,12 @@ class Journal:
         self.finished += 1
         self.failed += "error" in record
 
-    def _scan(self) -> tuple[int, int, int]:
-        """Read the output. Returns its intact size, its highest index and its rows' checksum."""
-        size, last, checksum = 0, -1, 0
+    def _scan(self, *, retry_all: bool) -> tuple[int, int, int, _IndexSet]:
+        """Read the output, and count the rows that are done.
+
+        Returns its intact size, its highest index, its rows' checksum and the rows to try again.
+        """
+        size, last, checksum, again = 0, -1, 0, _IndexSet()
         with self._file.reader() as lines:
             for number, line in enumerate(lines, start=1):
                 record = _decode_record(line)
@@ -158,16 +176,25 @@ class Journal:
                         break
                     raise self._refusal(f"line {number} is damaged (delete it to redo its row)")
                 if record is not None:
-                    if record["index"] in self._done:
+                    if record["index"] in self._done or record["index"] in again:
                         raise self._refusal(f"line {number} repeats row {record['index']}")
-                    self._count(record)
+                    if "error" in record and (retry_all or record.get("retry")):
+                        again.add(record["index"])
+                    else:
+                        self._count(record)
                     last = max(last, record["index"])
                     checksum ^= _row_hash(record["index"], record["input"])
                 size += len(line)
-        return size, last, checksum
+        return size, last, checksum, again
+
+    def _lines_without(self, indexes: _IndexSet) -> Iterator[bytes]:
+        with self._file.reader() as lines:
+            yield from (x for x in lines if x.strip() and json.loads(x)["index"] not in indexes)
 
     def _save_job(self, job: Mapping[str, Any]) -> None:
-        with written_atomically(self._job_path) as temporary:
+        permissions = mode_within(self._job_path, self._file.path.stat(), *self._sources)
+        narrow(self._job_path, permissions)
+        with written_atomically(self._job_path, mode=permissions) as temporary:
             temporary.write_text(json.dumps(job, indent=2) + "\n", encoding="ascii")
 
     def _saved_job(self) -> dict[str, Any] | None:
@@ -177,15 +204,15 @@ class Journal:
             return None
         return saved if isinstance(saved, dict) and saved.get("format") == JOB_FORMAT else None
 
-    def _check_job(self, job: Mapping[str, Any]) -> None:
+    def _checked_job(self, job: Mapping[str, Any]) -> dict[str, Any]:
         if not self._job_path.exists():
             raise self._refusal(f"{self._job_path}, which names its job, is missing")
         if (saved := self._saved_job()) is None:
             raise self._refusal(f"{self._job_path} is damaged")
-        if saved.get("version") != JOB_VERSION:
+        if saved.get("version") not in (1, JOB_VERSION):
             raise self._refusal(
                 f"{self._job_path} has format version {saved.get('version')}, and this "
-                f"llamaloom reads version {JOB_VERSION}"
+                f"llamaloom reads versions 1 and {JOB_VERSION}"
             )
         before, now = saved.get("settings"), job["settings"]
         if not isinstance(before, dict):
@@ -202,6 +229,7 @@ class Journal:
                 f"the {' and '.join(changed)} {verb} changed since it was started "
                 f"(see {self._job_path})"
             )
+        return saved
 
     def _refusal(self, cause: str) -> StateError:
         return StateError(f"Cannot resume {self._file.path}: {cause}. {_START_OVER}")
@@ -249,6 +277,9 @@ class _IndexSet:
     def __contains__(self, index: int) -> bool:
         page, bit = divmod(index, 1024)
         return page < self._below or bool(self._pages.get(page, 0) >> bit & 1)
+
+    def __bool__(self) -> bool:
+        return bool(self._below or self._pages)
 
     def add(self, index: int) -> None:
         page, bit = divmod(index, 1024)

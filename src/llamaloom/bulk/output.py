@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
+from llamaloom.host.files import written_atomically
 from llamaloom.host.locks import busy, hold
 
 _SYNC_SECONDS = 5.0
@@ -16,14 +19,22 @@ _SYNC_SECONDS = 5.0
 class OutputFile:
     """A locked file to which whole records are appended. The lock dies with the process."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, permissions: int) -> None:
+        """`permissions` are those of the file if it is new, less the umask."""
         self.path = path
+        self._permissions = permissions
         self._unused = not os.path.lexists(path)
-        self._file = path.open("a+b", buffering=0)
         self._synced = time.monotonic()
-        if not hold(self._file.fileno(), path):
+        self._open()
+
+    def _open(self) -> None:
+        def opener(name: str, flags: int) -> int:
+            return os.open(name, flags, self._permissions)
+
+        self._file = open(self.path, "a+b", buffering=0, opener=opener)  # noqa: SIM115
+        if not hold(self._file.fileno(), self.path):
             self._file.close()
-            raise busy(path)
+            raise busy(self.path)
         self.size = os.fstat(self._file.fileno()).st_size
 
     def reader(self) -> BinaryIO:
@@ -36,6 +47,17 @@ class OutputFile:
         self._file.truncate(size)
         os.fsync(self._file.fileno())
         self.size = size
+
+    def replace(self, records: Iterable[bytes]) -> None:
+        """Hold only `records` from now on. If this is stopped, the file is as it was."""
+        with written_atomically(self.path) as temporary:
+            with temporary.open("wb") as file:
+                file.writelines(records)
+            if sys.platform == "win32":
+                # Windows replaces no file that is open.
+                self._file.close()
+        self._file.close()
+        self._open()
 
     def append(self, record: bytes) -> None:
         """Add all of `record` or, if the disk fills, none of it."""

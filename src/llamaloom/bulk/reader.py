@@ -19,7 +19,7 @@ from llamaloom import extras
 from llamaloom.bulk import released, tables
 from llamaloom.bulk.arrays import array_items
 from llamaloom.bulk.decoding import PIECE, Line, read_pieces, whole_lines
-from llamaloom.bulk.inputfile import Version, unchanged, version_of
+from llamaloom.bulk.inputfile import unchanged
 from llamaloom.bulk.jsontext import parse_json
 from llamaloom.bulk.rows import TEXT_COLUMN, Row, describe_columns, find_column
 from llamaloom.bulk.sheets import read_workbook
@@ -44,10 +44,13 @@ _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 @dataclass(frozen=True)
 class Survey:
-    """What one pass over a file found. The digest is of its rows, not of how they were saved."""
+    """What one pass over a file found. The digest is of its rows, not of how they were saved.
+
+    A pass that a limit ended has no digest.
+    """
 
     rows: int
-    digest: str
+    digest: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,15 +64,16 @@ class Source:
     sheet: str | None = None
     as_released: bool = False
     """Whether to read it as the first release did."""
-    version: Version | None = None
+    status: os.stat_result | None = None
     """The file as it was when the source was made. No other version of it is read."""
 
     def __post_init__(self) -> None:
         if not all(column.strip() for column in self.columns):
             raise InputError("A column's name is empty. Name one, such as 'text'.")
-        with contextlib.suppress(OSError):
-            status = self.path.stat() if self.path else os.fstat(sys.stdin.fileno())
-            object.__setattr__(self, "version", self.version or version_of(status))
+        if self.status is None:
+            with contextlib.suppress(OSError):
+                status = self.path.stat() if self.path else os.fstat(sys.stdin.fileno())
+                object.__setattr__(self, "status", status)
 
     @property
     def name(self) -> str:
@@ -90,7 +94,7 @@ class Source:
         with (
             self.path.open("rb") if self.path else contextlib.nullcontext(sys.stdin.buffer) as file
         ):
-            yield from unchanged(reader(file), file, self.version, self.name)
+            yield from unchanged(reader(file), file, self.status, self.name)
 
     def _rows(self, stream: BinaryIO, note: Callable[[str], None]) -> Iterator[Row]:
         if self._magic().startswith(_WORKBOOKS):
@@ -109,14 +113,16 @@ class Source:
         else:
             yield from self.parse(cast(io.BufferedIOBase, stream), note=note)
 
-    def survey(self, *, note: Callable[[str], None] = lambda _: None) -> Survey | None:
+    def survey(
+        self, *, limit: int | None = None, note: Callable[[str], None] = lambda _: None
+    ) -> Survey | None:
         """Count and check the rows before any work. None for a pipe, which is read only once."""
         if self.path is None or (self.path.exists() and not self.path.is_file()):
             return None
         digest = hashlib.sha256()
         count = bad = empty = 0
         first_error = None
-        for row in self.rows(note=note):
+        for row in itertools.islice(self.rows(note=note), limit):
             count += 1
             digest.update(json.dumps(row.data, sort_keys=True).encode() + b"\n")
             try:
@@ -132,7 +138,7 @@ class Source:
             note(f"{bad:,} of {count:,} rows cannot be used. The first: {first_error}")
         if empty:
             note(f"{empty:,} of {count:,} rows have nothing in {describe_columns(self.columns)}.")
-        return Survey(count, digest.hexdigest())
+        return Survey(count, None if count == limit else digest.hexdigest())
 
     def readings(self) -> Iterator[Source]:
         """This source, then the other ways in which an earlier run may have read its file."""

@@ -42,7 +42,7 @@ _Work = Callable[[Iterator[Row]], Iterator[Record]]
     help="LLMs on Ray. By default, one for each GPU, or else for each node.",
 )
 @rowjobs.file_options
-@rowjobs.resume_option
+@rowjobs.resume_options
 @shared.model_option
 @shared.sampling_options
 @shared.engine_options
@@ -59,12 +59,13 @@ def command(**options: Any) -> None:
     engines = _in_process if options["ray"] is None else _on_ray
     source = rowjobs.open_source(options, task.columns)
     with rowjobs.open_sink(options, source, task.answers) as sink:
-        source, survey = rowjobs.surveyed(source, sink)
+        source, survey = rowjobs.surveyed(source, sink, options["limit"])
         with engines(task, options) as (model, work):
             settings = task.settings(model)
             if task.images and options["projector"]:
                 settings["projector"] = options["projector"]
-            rowjobs.run_job(source, survey, work, sink, settings, quiet=options["quiet"])
+            meter = rowjobs.run_job(source, survey, work, sink, settings, options)
+    rowjobs.conclude(meter)
 
 
 @contextmanager

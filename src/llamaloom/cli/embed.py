@@ -26,7 +26,7 @@ _SETTINGS = (*_PER_CALL, "column", "pooling", "prefix", "max_length")
 
 @click.command()
 @rowjobs.file_options
-@rowjobs.resume_option
+@rowjobs.resume_options
 @rowjobs.encoder_options(DEFAULT_MODEL)
 @click.option(
     "--role",
@@ -53,10 +53,10 @@ def command(**options: Any) -> None:
     npy = output if output and output.suffix.lower() == ".npy" else None
     with ExitStack() as stack:
         if npy:
-            temporary = stack.enter_context(rowjobs.whole_output(npy, options))
+            temporary = stack.enter_context(rowjobs.whole_output(npy, options, source))
         else:
             sink = stack.enter_context(rowjobs.open_sink(options, source, _ANSWERS))
-        source, survey = rowjobs.surveyed(source, None if npy else sink)
+        source, survey = rowjobs.surveyed(source, None if npy else sink, options["limit"])
         with progress_bars() as on_progress:
             path = resolve(options["source"], on_progress=on_progress)
             embedder = ll.Embedder(
@@ -80,9 +80,10 @@ def command(**options: Any) -> None:
         settings = {name: options[name] for name in _SETTINGS}
         settings["model"] = fingerprint(read_gguf(path))
         work = partial(encode_rows, column=options["column"], encode=encode)
-        rowjobs.run_job(source, survey, work, sink, settings, quiet=options["quiet"])
+        meter = rowjobs.run_job(source, survey, work, sink, settings, options)
         if npy:
             matrix.finish()
+    rowjobs.conclude(meter)
 
 
 def _shortest(vector: Any) -> list[float]:

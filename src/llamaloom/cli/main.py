@@ -9,6 +9,7 @@ import sys
 
 import click
 
+from llamaloom.cli.escapes import printable
 from llamaloom.errors import Error
 
 # A command's module is imported only when it runs, which keeps start-up quick.
@@ -78,5 +79,5 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (Error, OSError) as error:
-        click.echo(f"Error: {' '.join(str(error).split())}", err=True)
+        click.echo(printable(f"Error: {' '.join(str(error).split())}"), err=True)
         sys.exit(1)

@@ -10,6 +10,8 @@ from typing import Any
 
 import click
 
+from llamaloom.cli.escapes import printable
+
 _TERMINAL_SECONDS = 0.2
 _LOG_SECONDS = 10.0
 _RATE_SAMPLES = 150
@@ -48,6 +50,11 @@ class Meter:
         if self._width:
             click.echo("\r" + " " * self._width + "\r", err=True, nl=False)
 
+    @property
+    def all_failed(self) -> bool:
+        """Whether there are rows, this run's or earlier ones, and each has an error."""
+        return 0 < self._failed == self._done
+
     def count(self, record: Mapping[str, Any]) -> None:
         """Count one finished row."""
         self._done += 1
@@ -74,7 +81,7 @@ class Meter:
         if self._failed:
             parts.append(f"{_rows(self._failed)} failed. {self._first_error}")
         if parts:
-            click.echo(" ".join(" ".join(parts).split()), err=True)
+            click.echo(printable(" ".join(" ".join(parts).split())), err=True)
 
     def _show(self, now: float) -> None:
         if self._quiet:

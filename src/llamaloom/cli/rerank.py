@@ -41,7 +41,7 @@ def command(**options: Any) -> None:
     source = rowjobs.open_source(options, (options["column"],))
     output = rowjobs.output_path(options)
     table = Table(output, source, _ANSWERS) if output and names_table(output) else None
-    with rowjobs.whole_output(output, options) if output else nullcontext() as file:
+    with rowjobs.whole_output(output, options, source) if output else nullcontext() as file:
         ordered, meter = _ranked(source, options)
         if file and table:
             table.write(file, lambda: ordered)
@@ -49,7 +49,7 @@ def command(**options: Any) -> None:
             with file.open("wb") if file else nullcontext(sys.stdout.buffer) as stream:
                 stream.writelines(map(encode_record, ordered))
                 stream.flush()
-    meter.summarise()
+    rowjobs.conclude(meter)
 
 
 def _ranked(source: Source, options: dict[str, Any]) -> tuple[list[Record], Meter]:

@@ -23,13 +23,24 @@ from llamaloom.cli.meter import Meter
 from llamaloom.cli.notes import Notes
 from llamaloom.cli.options import add_options, encoding_option, kernels_option, load_keywords
 from llamaloom.errors import InputError
-from llamaloom.host.files import written_atomically
+from llamaloom.host.files import mode_within, written_atomically
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _Decorator = Callable[[Any], Any]
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 
-resume_option = click.option("--resume", is_flag=True, help="Go on with a job that was stopped.")
+
+def resume_options(command: _Command) -> _Command:
+    """Add the options of a job that can be done in parts."""
+    return add_options(
+        command,
+        click.option("--resume", is_flag=True, help="Go on with a job that was stopped."),
+        click.option(
+            "--limit",
+            type=click.IntRange(min=1),
+            help="Do only this many of the first rows. A later --resume does the rest.",
+        ),
+    )
 
 
 def file_options(command: _Command) -> _Command:
@@ -93,16 +104,13 @@ def open_source(options: Mapping[str, Any], columns: tuple[str, ...]) -> Source:
         raise InputError("There is no input. Name a file, or pipe rows in.")
     if path is not None and not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
+    reading = {name: options[name] for name in ("format", "encoding", "sheet")}
+    source = Source(path=path, columns=columns, **reading)
     output = output_path(options)
     for written in (output, journal_path(output)) if output else ():
-        with contextlib.suppress(OSError):
-            given = path.stat() if path else os.fstat(sys.stdin.fileno())
-            if written.is_file() and os.path.samestat(given, written.stat()):
-                raise InputError(
-                    f"{written} is both the input and the output. Choose another output."
-                )
-    reading = {name: options[name] for name in ("format", "encoding", "sheet")}
-    return Source(path=path, columns=columns, **reading)
+        if source.status and written.is_file() and os.path.samestat(source.status, written.stat()):
+            raise InputError(f"{written} is both the input and the output. Choose another output.")
+    return source
 
 
 def output_path(options: Mapping[str, Any]) -> Path | None:
@@ -116,14 +124,14 @@ def output_path(options: Mapping[str, Any]) -> Path | None:
 
 
 @contextlib.contextmanager
-def whole_output(path: Path, options: Mapping[str, Any]) -> Iterator[Path]:
+def whole_output(path: Path, options: Mapping[str, Any], source: Source) -> Iterator[Path]:
     """A file that takes the place of `path` once it is complete, and so cannot be resumed."""
     if options.get("resume"):
         raise InputError(f"{path} cannot be resumed. Write Parquet or JSON Lines for --resume.")
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file. Choose another output.")
     _refuse_workbook(path)
-    with written_atomically(path, alone=True) as temporary:
+    with written_atomically(path, mode=mode_within(path, source.status), alone=True) as temporary:
         if path.exists() and path.stat().st_size and not options["overwrite"]:
             raise InputError(f"{path} already exists. Pass --overwrite to replace it.")
         yield temporary
@@ -148,10 +156,10 @@ def open_sink(options: Mapping[str, Any], source: Source, answers: Answers) -> I
 
 def _journal(path: Path, mode: Mode, source: Source, answers: Answers) -> Journal:
     if not names_table(path) and path.suffix.lower() not in _WORKBOOKS:
-        return Journal(path, mode)
+        return Journal(path, mode, sources=[source.status])
     if mode == "resume" and _holds_json_lines(path):
         Notes()(f"{path} was begun as JSON Lines, so it goes on as that.")
-        return Journal(path, mode)
+        return Journal(path, mode, sources=[source.status])
     _refuse_workbook(path)
     return TableJournal(Table(path, source, answers), mode)
 
@@ -171,7 +179,7 @@ def _refuse_workbook(path: Path) -> None:
         )
 
 
-def surveyed(source: Source, sink: Sink | None) -> tuple[Source, Survey | None]:
+def surveyed(source: Source, sink: Sink | None, limit: int | None) -> tuple[Source, Survey | None]:
     """Check the rows before any work. A job that is resumed reads them as it did when it began."""
     digest = sink.digest if isinstance(sink, Journal) else None
     if digest:
@@ -182,7 +190,8 @@ def surveyed(source: Source, sink: Sink | None) -> tuple[Source, Survey | None]:
                     if reading is not source:
                         Notes()(f"{source.name} is read as it was when the job began.")
                     return reading, survey
-    return source, source.survey(note=Notes())
+    # A job that has a digest is compared with the whole file.
+    return source, source.survey(limit=None if digest else limit, note=Notes())
 
 
 def run_job(
@@ -191,14 +200,15 @@ def run_job(
     work: Callable[[Iterator[Row]], Iterator[Record]],
     sink: Sink,
     settings: Mapping[str, Any],
-    *,
-    quiet: bool,
-) -> None:
+    options: Mapping[str, Any],
+) -> Meter:
     """Give `work` the rows that `sink` lacks, and write its records, in whatever order."""
     rows = source.rows() if survey else source.rows(note=Notes())
     pending = sink.start(settings, rows, digest=survey.digest if survey else None)
     total = survey.rows if survey else None
-    meter = Meter(total, done=sink.finished, failed=sink.failed, quiet=quiet)
+    if limit := options["limit"]:
+        pending, total = _first(pending, limit), total and max(min(total, limit), sink.finished)
+    meter = Meter(total, done=sink.finished, failed=sink.failed, quiet=options["quiet"])
     try:
         with meter:
             for record in work(pending):
@@ -217,4 +227,20 @@ def run_job(
             f"{error} The {sink.finished:,} rows that are done are kept.",
             remedy="If its rows are as they were, pass --resume. If not, pass --overwrite.",
         ) from None
+    return meter
+
+
+def _first(rows: Iterator[Row], limit: int) -> Iterator[Row]:
+    """Those of `rows` that are among the input's first `limit`. A pipe is not asked for more."""
+    for row in rows:
+        if row.index < limit:
+            yield row
+        if row.index >= limit - 1:
+            return
+
+
+def conclude(meter: Meter) -> None:
+    """Say how the job ended, and exit with 1 if it had rows and none succeeded."""
     meter.summarise()
+    if meter.all_failed:
+        raise click.exceptions.Exit(1)

@@ -18,6 +18,9 @@ from llamaloom.errors import ModelError
 from llamaloom.host.locks import busy, hold, is_at
 from llamaloom.host.sizes import format_bytes
 
+PRIVATE = 0o600
+"""The mode of a file that only its owner may read."""
+
 
 def cache_root() -> Path:
     """The folder that holds this version of the cache's layout."""
@@ -30,6 +33,27 @@ def _user_cache() -> Path:
     return Path(os.environ.get(variable) or Path.home() / ".cache")
 
 
+def mode_within(path: Path, *sources: os.stat_result | None) -> int:
+    """The widest mode for a new file at `path` that lets in nobody whom `sources` keep out."""
+    mode = 0o666
+    if sys.platform != "win32":
+        folder = Path(os.path.realpath(path)).parent.stat()
+        inherits = folder.st_mode & stat.S_ISGID or sys.platform == "darwin"
+        group = folder.st_gid if inherits else os.getegid()
+        for source in sources:
+            if source and stat.S_ISREG(source.st_mode):
+                # To the source, the members of another group are just others.
+                others = source.st_mode & 0o006
+                mode &= source.st_mode if source.st_gid == group else others << 3 | others
+    return mode | PRIVATE
+
+
+def narrow(path: Path, mode: int) -> None:
+    """Take from the file at `path` what `mode` does not allow, if it is there and is ours."""
+    with suppress(OSError):
+        path.chmod(stat.S_IMODE(path.stat().st_mode) & mode)
+
+
 def stamp(path: Path) -> str:
     """Text that changes when the file is written."""
     status = path.stat()
@@ -37,18 +61,19 @@ def stamp(path: Path) -> str:
 
 
 @contextmanager
-def written_atomically(path: Path, *, alone: bool = False) -> Iterator[Path]:
+def written_atomically(path: Path, *, mode: int = 0o666, alone: bool = False) -> Iterator[Path]:
     """Yield a `.tmp` path to write, which takes the place of `path` if the block succeeds.
 
-    A link is followed, and an existing file keeps its mode and owner. What a killed writer left is
-    removed. With `alone`, a second writer is refused; without, the last to finish wins.
+    A link is followed, and an existing file keeps its mode and owner. A new one gets `mode`, less
+    the umask. What a killed writer left is removed. With `alone`, a second writer is refused;
+    without, the last to finish wins.
     """
     target = Path(os.path.realpath(path))
     target.parent.mkdir(parents=True, exist_ok=True)
     before = target.stat() if os.path.lexists(target) else None
     if before and not stat.S_ISREG(before.st_mode):
         raise OSError(errno.EINVAL, "Not a regular file", str(path))
-    temporary, file = _temporary_for(target, 0o600 if before else 0o666, alone)
+    temporary, file = _temporary_for(target, PRIVATE if before else mode, alone)
     with file:
         try:
             yield temporary

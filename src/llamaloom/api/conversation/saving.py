@@ -21,7 +21,7 @@ from llamaloom.engine.kv.tape import Tape
 from llamaloom.engine.kv.trie import common_length
 from llamaloom.errors import StateError
 from llamaloom.grammar.request import from_keywords
-from llamaloom.host.files import written_atomically
+from llamaloom.host.files import PRIVATE, written_atomically
 
 
 def save(
@@ -40,7 +40,8 @@ def save(
         tokens = yield from _computed(requests, messages, config)
     try:
         with ExitStack() as stack:
-            temporary = yield Blocking(lambda: stack.enter_context(written_atomically(path)))
+            writing = written_atomically(path, mode=PRIVATE)
+            temporary = yield Blocking(lambda: stack.enter_context(writing))
             file = yield Blocking(lambda: stack.enter_context(temporary.open("wb")))
             yield Blocking(lambda: file.write(document))
             if requests and tokens:

@@ -13,7 +13,7 @@ from llamaloom.bulk.journal import Journal, Mode
 from llamaloom.bulk.layout import Answers, find_columns
 from llamaloom.bulk.reader import Source
 from llamaloom.errors import Error, InputError, StateError
-from llamaloom.host.files import written_atomically
+from llamaloom.host.files import mode_within, narrow, written_atomically
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 _PARQUET = (".parquet", ".pq")
@@ -34,7 +34,7 @@ class Table:
 
     def __init__(self, path: Path, source: Source, answers: Answers) -> None:
         self.path = path
-        self._source = source
+        self.source = source
         self._answers = answers
         self._delimiter = _DELIMITERS.get(path.suffix.lower())
         self._original = source if source.is_parquet else None
@@ -43,7 +43,7 @@ class Table:
 
     def write(self, file: Path, records: Callable[[], Iterable[Mapping[str, Any]]]) -> None:
         """Write the table to `file`. The records are read twice: first to find the columns."""
-        columns = find_columns(records(), self._answers, self._source.columns)
+        columns = find_columns(records(), self._answers, self.source.columns)
         if self._delimiter:
             write_delimited(file, columns, records(), self._delimiter)
             return
@@ -61,20 +61,25 @@ class TableJournal(Journal):
 
     def __init__(self, table: Table, mode: Mode) -> None:
         self._table, path = table, table.path
-        super().__init__(journal_path(path), "resume" if mode == "resume" else "overwrite")
+        sources = (table.source.status, path.stat() if path.exists() else None)
+        rows = journal_path(path)
+        super().__init__(rows, "resume" if mode == "resume" else "overwrite", sources=sources)
         try:
             self._found = _digest(path)
             self._check(mode, self.recalled("tables") or [])
         except BaseException:
             self.close()
             raise
+        narrow(rows, mode_within(rows, *sources))
         self._notes = {"tables": [self._found], "finished": False}
 
     def finish(self) -> None:
         """Write the table, once every row is in the journal."""
         path = self._table.path
         try:
-            with written_atomically(path) as temporary:
+            with written_atomically(
+                path, mode=mode_within(path, self._table.source.status)
+            ) as temporary:
                 self._table.write(temporary, self.records)
                 if _digest(path) != self._found:
                     raise StateError(f"{path} changed while the job ran.", remedy="Move it away.")

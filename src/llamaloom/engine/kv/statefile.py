@@ -17,7 +17,7 @@ from llamaloom.engine.kv.checkpoints import Checkpoint
 from llamaloom.engine.kv.media import has_media, without_media
 from llamaloom.engine.kv.tape import Parked, Tape
 from llamaloom.errors import StateError
-from llamaloom.host.files import written_atomically
+from llamaloom.host.files import PRIVATE, written_atomically
 from llamaloom.vocabulary import Logits
 
 # Version 2 may have images' cells. Only a conversation's file holds it, beside those images.
@@ -50,7 +50,7 @@ class Identity:
 def write(path: Path, tape: Tape, identity: Identity) -> None:
     """Write a tape that is in host memory, whole or not at all."""
     try:
-        with written_atomically(path) as temporary, temporary.open("wb") as file:
+        with written_atomically(path, mode=PRIVATE) as temporary, temporary.open("wb") as file:
             dump(file, tape, identity)
     except OSError as error:
         raise StateError(f"{path} cannot be written: {error.strerror}.") from error
