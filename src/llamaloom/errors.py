@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 
@@ -62,3 +63,16 @@ class ClosedError(Error):
 
 class IncompleteError(Error):
     """Structured output was cut off. `result` holds what was generated."""
+
+
+def unshared(error: BaseException) -> BaseException:
+    """A copy of one of our errors, to raise in place of one that is stored. Others stay themselves.
+
+    Raising the stored one would put the frames that refer to it in its traceback. That cycle would
+    keep their model loaded until the next garbage collection.
+    """
+    if not isinstance(error, Error):
+        return error
+    twin = copy.copy(error).with_traceback(error.__traceback__)
+    twin.__cause__ = error.__cause__
+    return twin

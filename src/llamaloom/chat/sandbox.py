@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
@@ -85,6 +85,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
             assignment.node = _through("_joined", assignment.node)
         tree.set_environment(self)
         return self.from_string(tree)
+
+    def handle_exception(self, source: str | None = None) -> NoReturn:
+        """Jinja's rewritten traceback is a reference cycle, which would keep the `LLM` loaded."""
+        if source is None:
+            raise
+        super().handle_exception(source)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _check_clock()

@@ -153,6 +153,7 @@ class EncoderEngine(Worker):
         self._packer.calls.clear()
         for lane in self._lanes:
             lane.close()
+        self._lanes.clear()
         self._first.close()
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from llamaloom.errors import unshared
 from llamaloom.host.wakeups import wake
 
 _T = TypeVar("_T")
@@ -62,6 +63,6 @@ class Promise(Generic[_T]):
     def result(self, timeout: float | None = None) -> _T:
         """Wait for the outcome, and return its result or raise its error."""
         if (error := self.exception(timeout)) is not None:
-            raise error
+            raise unshared(error)
         result: _T = self._outcomes[0][0]
         return result

@@ -81,6 +81,7 @@ class ImageEncoder(Worker):
         finally:
             self.stopped = True
             self._projector.close()
+            self.forget()
             while not self._orders.empty():
                 self._take(self._orders.get())
 

@@ -73,6 +73,8 @@ class Turn:
                 self.messages += tool_round.messages()
             if streaming:
                 yield from map(Emit, tool_round.results)
+            # A failed tool's traceback refers to the round, and that cycle would hold the LLM.
+            tool_round.results.clear()
             rounds += 1
             self._set(tool_choice="auto" if rounds < rules.max_rounds else "none")
 

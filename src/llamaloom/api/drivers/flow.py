@@ -77,23 +77,23 @@ _UNGUARDED = contextlib.nullcontext()
 def advance(flow: StreamFlow[Any, Any], guard: Any = _UNGUARDED) -> Pause:
     """Run `flow` up to its next item or its end. `guard` is held while the flow's code runs."""
     check_may_block()
-    value, failed = None, False
-    while not isinstance(step := _resume(flow, value, failed, guard), Emit | Started | Done):
+    answer = _Answer()
+    while not isinstance(step := answer.resume(flow, guard), Emit | Started | Done):
         try:
-            value, failed = _wait(step), False
+            answer.value = _wait(step)
         except BaseException as error:
-            value, failed = error, True
+            answer.error = error
     return step
 
 
 async def advance_async(flow: StreamFlow[Any, Any]) -> Pause:
     """`advance`, without blocking the event loop."""
-    value, failed = None, False
-    while not isinstance(step := _resume(flow, value, failed, _UNGUARDED), Emit | Started | Done):
+    answer = _Answer()
+    while not isinstance(step := answer.resume(flow, _UNGUARDED), Emit | Started | Done):
         try:
-            value, failed = await _wait_async(step), False
+            answer.value = await _wait_async(step)
         except BaseException as error:
-            value, failed = error, True
+            answer.error = error
     return step
 
 
@@ -121,12 +121,20 @@ def wait_for(promise: Promise[_R]) -> Flow[_R]:
     return result
 
 
-def _resume(flow: StreamFlow[Any, Any], value: Any, failed: bool, guard: Any) -> Any:
-    try:
-        with guard:
-            return flow.throw(value) if failed else flow.send(value)
-    except StopIteration as stop:
-        return Done(stop.value)
+class _Answer:
+    """What a step gave. It is kept out of the driver's variables, which a traceback holds."""
+
+    value: Any = None
+    error: BaseException | None = None
+
+    def resume(self, flow: StreamFlow[Any, Any], guard: Any) -> Any:
+        try:
+            with guard:
+                return flow.send(self.value) if self.error is None else flow.throw(self.error)
+        except StopIteration as stop:
+            return Done(stop.value)
+        finally:
+            self.value = self.error = None
 
 
 def _wait(step: Promise[Any] | Blocking | Await) -> Any:

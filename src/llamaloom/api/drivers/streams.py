@@ -13,7 +13,7 @@ from typing_extensions import Self
 
 from llamaloom.api.drivers.exclusive import Exclusive
 from llamaloom.api.drivers.flow import Done, Emit, Pause, StreamFlow, advance, advance_async
-from llamaloom.errors import StateError
+from llamaloom.errors import StateError, unshared
 from llamaloom.native.handle import check_process
 
 _T = TypeVar("_T")
@@ -27,7 +27,7 @@ class StreamBase(Generic[_T, _R]):
         self._flow = flow
         self._pid = os.getpid()
         self._done: Done | None = None
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
         self._closed = False
         self._reading = Exclusive(
             "The stream is being read already.", "It takes one reader at a time."
@@ -44,7 +44,7 @@ class StreamBase(Generic[_T, _R]):
     def result(self) -> _R:
         """The whole result, once the stream has been read to its end."""
         if self._error:
-            raise self._error
+            raise unshared(self._error)
         if self._done is None:
             raise StateError("The stream has no result, because it was not read to its end.")
         result: _R = self._done.value
@@ -64,7 +64,11 @@ class StreamBase(Generic[_T, _R]):
             try:
                 yield
             except BaseException as error:
-                self._error = error if isinstance(error, Exception) else None
+                if isinstance(error, Exception):
+                    self._error = unshared(error)
+                    # Its traceback refers to this stream.
+                    if self._error is not error:
+                        self._error.__traceback__ = None
                 self._close()
                 raise
 

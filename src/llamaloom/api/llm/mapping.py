@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from typing_extensions import Unpack
@@ -60,8 +61,7 @@ def map_prompts(
             own = isinstance(item, Request)
             prepared = prepare(item.prompt, config_for(item)) if own else prepare(item, shared)
         except Exception as error:
-            failed = _failure(index, error)
-            return Task(lambda: failed)
+            return Task(partial(_failure, index, error))
         job = requests.job(prepared)
         return Task(lambda: _row(requests, prepared, job, index), job)
 
@@ -99,6 +99,6 @@ def _row(requests: Requests, prepared: PreparedRequest, job: Completion, index: 
 def _failure(index: int, error: Exception) -> Result:
     if isinstance(error, ClosedError):
         raise error
-    partial = getattr(error, "result", None)
-    result = partial if isinstance(partial, Result) else Result(finish_reason="error")
+    so_far = getattr(error, "result", None)
+    result = so_far if isinstance(so_far, Result) else Result(finish_reason="error")
     return replace(result, index=index, error=error)
