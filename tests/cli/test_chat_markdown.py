@@ -77,3 +77,40 @@ def test_a_model_cannot_send_escape_sequences(dimmed):
     output = drawn(text, dimmed=dimmed)
     assert not re.search(r"\x1b\]|\x1b\[2J|[\x07\x08\x9b\u202e]", output)
     assert "title" in screen(output)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "12*12 is a square, so 12*12",
+        "2**3 < 2**4 and (a+b)*c*(d)",
+        "x *y*z",
+        "rm /tmp/*/a/* and *.py *.txt",
+        "__init__ calls _setup_",
+        r"C:\_a\*b and \(x\) and \\host",
+        "&lt; is &#60; in <b>HTML</b>",
+        "a[i](x), ![b](c) and ~~d~~",
+        "[1]: http://a.b",
+        "42.",
+        "-",
+        "3. c\n1. a\n7. g",
+        "5\n+ 3\n===",
+        "| a | b |\n|---|---|\n| 1 | 2 | 3 |",
+        "```print(1)\n```",
+    ],
+)
+def test_no_character_that_is_not_markup_is_lost(text):
+    assert screen(drawn(text)).split() == text.split()
+
+
+def test_emphasis_lists_and_tables_are_still_drawn():
+    shown = screen(drawn(["***a*** (*b*), 很**好**的 **c**: `*d*`\n\n- e\n\n" + ANSWER]))
+    assert shown.startswith("a (b), 很好的 c: *d*\n\n • e\n")
+    assert not re.search(r"[|#`]|1\.", shown)
+
+
+def test_a_wide_table_that_is_taller_than_the_screen_keeps_every_cell():
+    cells = [f"{n}{'x' * 3 * n}." for n in range(12)]
+    rows = "".join(f"| {cell} | some words that wrap |\n" for cell in cells)
+    shown = screen(drawn(f"| a | b |\n|---|---|\n{rows}".splitlines(keepends=True)))
+    assert all(cell in shown for cell in cells)
