@@ -151,3 +151,20 @@ def test_int96_dates_are_read_whatever_their_year(tmp_path):
     assert data(path) == [{"text": {"until": ["9999-12-31 00:00:00"]}}]
     pq.write_table(pa.table({"text": pa.array([1], pa.timestamp("ns"))}), path, **options)
     assert data(path) == [{"text": "1970-01-01 00:00:00.000000001"}]
+
+
+YEAR_0 = pa.array([-719528, 1], pa.date32())
+
+
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [
+        (YEAR_0, ["0000-01-01", "1970-01-02"]),
+        (pa.ListArray.from_arrays([0, 1, 2], YEAR_0), [["0000-01-01"], ["1970-01-02"]]),
+        (pa.array([2**62, 1], pa.duration("s")), [str(2**62), "0:00:01"]),
+    ],
+    ids=range(3),
+)
+def test_a_time_that_python_cannot_hold_is_text(tmp_path, column, values):
+    pq.write_table(pa.table({"text": ["a", "b"], "when": column}), tmp_path / "in.parquet")
+    assert [row["when"] for row in data(tmp_path / "in.parquet")] == values

@@ -1,7 +1,10 @@
 """`run --image`, and a column of images in `batch`."""
 
+import io
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 from PIL import Image
@@ -91,3 +94,21 @@ def test_rows_whose_images_were_missing_are_done_by_a_resumed_job(options, answe
     assert "Finished 2 rows" in result.stderr
     values = [(row["index"], row.get("value")) for row in records(out)]
     assert values == [(1, None), (0, answers[0]), (2, answers[1])]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_bytes_of_any_format_are_read_from_parquet(options, model, tmp_path, nested):
+    def saved(colour, format):
+        Image.new("RGB", (32, 32), colour).save(file := io.BytesIO(), format)
+        return file.getvalue()
+
+    files = [saved("red", "BMP"), saved("red", "TIFF"), saved("black", "BMP")]
+    # Pillow's default resolution is the only part of this file that is not ASCII.
+    files[2] = bytes(byte & 127 for byte in files[2])
+    cells = [{"bytes": file} for file in files] if nested else files
+    pq.write_table(pa.table({"a": cells}), table := tmp_path / "in.parquet")
+    rows = records(invoke("batch", table, *options, "-p", "Hi", "--image", "a"))
+    with ll.LLM(model, threads=1) as llm:
+        assert [r.get("value") for r in rows] == [
+            llm.chat([f, "Hi"], **LETTERS).text for f in files
+        ]

@@ -12,6 +12,7 @@ from decimal import Decimal
 from pathlib import Path
 from types import SimpleNamespace
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -65,15 +66,18 @@ def job(models, tmp_path, monkeypatch):
 def rows(name):
     if name.endswith(".parquet"):
         return pq.read_table(name).to_pylist()
+    if name.endswith(".xlsx"):
+        header, *rest = openpyxl.load_workbook(name).active.values
+        return [dict(zip(header, cells, strict=True)) for cells in rest]
     with open(name, encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file, delimiter="\t" if name.endswith("tsv") else ","))
 
 
-@pytest.mark.parametrize("name", ["out.csv", "OUT.CSV", "out.tsv", "out.parquet"])
+@pytest.mark.parametrize("name", ["out.csv", "OUT.CSV", "out.tsv", "out.parquet", "out.xlsx"])
 def test_the_answer_stands_beside_the_inputs_columns(job, name):
     asked = (*job["batch"], "in.csv", "--choices", "yes,no")
     invoke(*asked, "-o", name)
-    error = None if name.endswith("parquet") else ""
+    error = None if name.endswith(("parquet", "xlsx")) else ""
     assert rows(name) == [
         {**record["input"], "output": record["value"], "error": error}
         for record in records(invoke(*asked))
@@ -168,7 +172,7 @@ def test_json_lines_that_the_first_release_began_under_a_tables_name_go_on(job, 
 @pytest.mark.parametrize("name", ["batch", "embed", "rerank"])
 def test_a_job_that_cannot_start_leaves_no_file(job, tmp_path, name):
     for options, cause in (
-        (["-o", "a.xlsx"], r"a\.csv"),
+        (["-o", "a.xls"], r"a\.xlsx"),
         (["-o", "a.csv", "-m", "b.gguf"], "b.gguf"),
     ):
         with pytest.raises(ll.Error, match=cause):
@@ -312,3 +316,19 @@ def test_saved_chats_and_states_are_private_unless_the_file_was_there(models, mo
             sequence.feed(llm.model.tokenize("Secret"))
             sequence.save(tmp_path / "out.state")
     assert modes() == {"out.json": 0o600, "out.state": 0o600, "out.shared": 0o644}
+
+
+@pytest.mark.parametrize("name", ["batch", "rerank"])
+def test_view_columns_go_from_parquet_to_parquet(job, name):
+    table = pa.table({"text": pa.array(["a text of some length"] * 2, pa.string_view())})
+    pq.write_table(table.append_column("b", pa.array([b"a"] * 2, pa.binary_view())), "in.parquet")
+    invoke(*job[name], "in.parquet", "-o", "out.parquet")
+    assert pq.read_table("out.parquet").select([0, 1]).equals(pq.read_table("in.parquet"))
+
+
+@pytest.mark.parametrize(("name", "column"), [("embed", "embedding"), ("rerank", "score")])
+def test_the_encoders_write_workbooks(job, tmp_path, name, column):
+    invoke(*job[name], "in.csv", "-o", "out.xlsx")
+    found = [json.loads(str(row[column])) for row in rows("out.xlsx")]
+    assert_allclose(found, [r[column] for r in records(invoke(*job[name], "in.csv"))], atol=1e-6)
+    assert not any(path.is_dir() for path in tmp_path.iterdir())

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import heapq
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from llamaloom.bulk.chunks import chunks, size_of
 from llamaloom.bulk.job import Record, row_record
 from llamaloom.bulk.rows import Row
 from llamaloom.errors import ContextOverflowError, InputError
@@ -19,8 +19,7 @@ Encode = Callable[[list[str]], Sequence[dict[str, Any]]]
 
 def encode_rows(rows: Iterable[Row], column: str, encode: Encode) -> Iterator[Record]:
     """One record for each row, in order. `encode` gives the fields for each of its texts."""
-    rows = iter(rows)
-    while chunk := list(itertools.islice(rows, CHUNK_ROWS)):
+    for chunk in chunks(rows, CHUNK_ROWS, lambda row: size_of(row.data)):
         yield from _encode_chunk(chunk, column, encode)
 
 

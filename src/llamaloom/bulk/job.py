@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from llamaloom.bulk.chunks import size_of
 from llamaloom.bulk.images import image_part
 from llamaloom.bulk.layout import Answers
 from llamaloom.bulk.rows import Row
@@ -24,8 +26,22 @@ from llamaloom.errors import (
 
 if TYPE_CHECKING:
     from llamaloom.api.llm.llm import LLM
+    from llamaloom.api.results import Result
 
 Record = dict[str, Any]
+
+_HELD_BYTES = 128 * 2**20
+
+
+@dataclass(frozen=True)
+class _Waiting:
+    """A row that has been read but not answered. `size` includes the files of its images."""
+
+    row: Row
+    size: int
+    prompt: Any = None
+    has_files: bool = False
+    error: InputError | None = None
 
 
 def row_record(row: Row, **outcome: Any) -> Record:
@@ -39,13 +55,13 @@ def row_seed(seed: int, index: int) -> int:
     return int.from_bytes(digest, "big") >> 1
 
 
-def _is_the_rows_own(error: Exception, files: Sequence[Path]) -> bool:
+def _is_the_rows_own(error: Exception, has_files: bool) -> bool:
     """Whether the row and the job's settings caused `error`, so that another try would repeat it.
 
     An image's file, the context's size and the device may all be put right before `--resume`.
     """
     if isinstance(error, InputError):
-        return not files
+        return not has_files
     return isinstance(error, IncompleteError | GrammarError)
 
 
@@ -117,36 +133,51 @@ class Task:
         """One record for each row, in order. Rows are read only a bounded way ahead."""
         from llamaloom.api.llm.mapping import Request
 
-        template = self._template
-        waiting: deque[tuple[Row, InputError | None, list[Path]]] = deque()
-
-        def requests() -> Iterator[Any]:
-            for row in rows:
-                try:
-                    text = template.render(row)
-                    shown = [image_part(row, column, self.folder) for column in self.images]
-                except InputError as error:
-                    # `map` refuses this item, which keeps the row's place and the read-ahead bound.
-                    waiting.append((row, error, []))
-                    yield None
-                else:
-                    files = [part["image"] for part in shown if isinstance(part["image"], Path)]
-                    waiting.append((row, None, files))
-                    prompt = [*shown, text] if shown else text
-                    yield Request(prompt, seed=row_seed(self.seed, row.index))
-
-        keywords = self.constraint
+        keywords = {"template": not self.raw, **self.constraint, **self.sampling}
         if self.system is not None:
             keywords["system"] = self.system
-        for result in llm.map(requests(), template=not self.raw, **keywords, **self.sampling):
-            row, unreadable, files = waiting.popleft()
-            if isinstance(result.error, ClosedError | InsufficientMemoryError):
-                # The row is not at fault, so a resumed job must still find it to do.
-                raise result.error
-            if error := unreadable or result.error:
-                again = {} if _is_the_rows_own(error, files) else {"retry": True}
-                yield row_record(row, error=str(error), **again)
-            elif self.constraint:
-                yield row_record(row, value=result.value)
-            else:
-                yield row_record(row, text=result.text, finish_reason=result.finish_reason)
+        template, rows = self._template, iter(rows)
+        waiting: deque[_Waiting] = deque()
+        held, is_exhausted = 0, False
+
+        def requests() -> Iterator[Request | None]:
+            nonlocal held, is_exhausted
+            for row in rows:
+                entry = self._prepared(row, template)
+                waiting.append(entry)
+                held += entry.size
+                # `map` refuses None, which keeps the row's place and the read-ahead bound.
+                seed = row_seed(self.seed, row.index)
+                yield None if entry.error else Request(entry.prompt, seed=seed)
+                if held >= _HELD_BYTES:
+                    return
+            is_exhausted = True
+
+        # `map` bounds its rows in number. If they grow too large, it is left to finish them first.
+        while not is_exhausted:
+            for result in llm.map(requests(), **keywords):
+                entry = waiting.popleft()
+                held -= entry.size
+                yield self._record(entry, result)
+
+    def _prepared(self, row: Row, template: Template) -> _Waiting:
+        size = size_of(row.data)
+        try:
+            text = template.render(row)
+            shown = [image_part(row, column, self.folder) for column in self.images]
+        except InputError as error:
+            return _Waiting(row, size, error=error)
+        files = [part["image"] for part in shown if isinstance(part["image"], Path)]
+        size += sum(os.path.getsize(file) for file in files if os.path.isfile(file))
+        return _Waiting(row, size, prompt=[*shown, text] if shown else text, has_files=bool(files))
+
+    def _record(self, entry: _Waiting, result: Result) -> Record:
+        if isinstance(result.error, ClosedError | InsufficientMemoryError):
+            # The rows after it would fail too.
+            raise result.error
+        if error := entry.error or result.error:
+            again = {} if _is_the_rows_own(error, entry.has_files) else {"retry": True}
+            return row_record(entry.row, error=str(error), **again)
+        if self.constraint:
+            return row_record(entry.row, value=result.value)
+        return row_record(entry.row, text=result.text, finish_reason=result.finish_reason)

@@ -6,17 +6,20 @@ import base64
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from llamaloom.bulk.chunks import chunks
 from llamaloom.bulk.rows import Row, describe_columns, find_column
 from llamaloom.errors import InputError
 
-_BATCH_ROWS = 256
+_READ_ROWS = 64
+_READ_BYTES = 2**16
+_READS_IN_A_BATCH = 4
 
 
 def read_parquet(
@@ -51,7 +54,9 @@ def batches(stream: BinaryIO, name: str, *, wrap_int96: bool = False) -> Iterato
     """The file's rows as Arrow holds them."""
     with _readable(name):
         file = _opened(stream, "ns" if wrap_int96 else _int96_unit(stream))
-        yield from file.iter_batches(_BATCH_ROWS, use_threads=False)
+        reads = _reads(file)
+        for chunk in chunks(reads, _READS_IN_A_BATCH, pa.RecordBatch.get_total_buffer_size):
+            yield from pa.Table.from_batches(chunk).combine_chunks().to_batches()
 
 
 def _opened(stream: BinaryIO, int96_unit: str) -> Any:
@@ -59,6 +64,14 @@ def _opened(stream: BinaryIO, int96_unit: str) -> Any:
     return pq.ParquetFile(
         stream, pre_buffer=False, buffer_size=2**16, coerce_int96_timestamp_unit=int96_unit
     )
+
+
+def _reads(file: Any, columns: Sequence[str] | None = None) -> Any:
+    """Few rows at a time, since a group tells only their mean size, and some may be far larger."""
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    mean = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+    rows = min(max(_READ_BYTES // max(mean, 1), 1), _READ_ROWS)
+    return file.iter_batches(rows, columns=columns, use_threads=False)
 
 
 def _int96_unit(stream: BinaryIO) -> str:
@@ -70,7 +83,7 @@ def _int96_unit(stream: BinaryIO) -> str:
     pairs = zip(_opened(stream, "ns").schema_arrow, file.schema_arrow, strict=True)
     fine = pa.schema([field for field, coarse in pairs if field != coarse])
     if fine.names:
-        for batch in file.iter_batches(_BATCH_ROWS, columns=fine.names, use_threads=False):
+        for batch in _reads(file, fine.names):
             try:
                 batch.select(fine.names).cast(fine)
             except pa.ArrowInvalid:
@@ -97,21 +110,41 @@ def _values(column: Any) -> list[Any]:
         column = column.cast(pa.string()).cast(pa.float64())
     elif pa.types.is_timestamp(column.type) or pa.types.is_time(column.type):
         column = pc.replace_substring_regex(column.cast(pa.string()), r"\.0+($|[Z+-])", r"\1")
-    elif (kind := _without_nanoseconds(column.type)) != column.type:
+    elif (kind := _mapped(column.type, _without_nanoseconds)) != column.type:
         column = column.cast(kind, safe=False)
-    return [_plain(value) for value in column.to_pylist()]
+    try:
+        return [_plain(value) for value in column.to_pylist()]
+    except (OverflowError, ValueError):
+        return [_plain(_value_at(column, place)) for place in range(len(column))]
+
+
+def _value_at(column: Any, place: int) -> Any:
+    try:
+        return column[place].as_py()
+    except (OverflowError, ValueError):
+        # Python's dates span only the years 1 to 9999.
+        return column.slice(place, 1).cast(_mapped(column.type, _time_as_text))[0].as_py()
+
+
+def _time_as_text(kind: Any) -> Any:
+    return pa.string() if pa.types.is_temporal(kind) else kind
 
 
 def _without_nanoseconds(kind: Any) -> Any:
     """Python's times have none, and Arrow would give them only where pandas is installed."""
-    if getattr(kind, "unit", None) == "ns":
-        if pa.types.is_timestamp(kind):
-            return pa.timestamp("us", kind.tz)
-        return pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us")
-    fields = [kind.field(place) for place in range(kind.num_fields)]
-    changed = [field.with_type(_without_nanoseconds(field.type)) for field in fields]
-    if changed == fields:
+    if getattr(kind, "unit", None) != "ns":
         return kind
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz)
+    return pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us")
+
+
+def _mapped(kind: Any, change: Callable[[Any], Any]) -> Any:
+    """`kind` with `change` made to each type in it that holds no others."""
+    fields = [kind.field(place) for place in range(kind.num_fields)]
+    changed = [field.with_type(_mapped(field.type, change)) for field in fields]
+    if changed == fields:
+        return kind if fields else change(kind)
     if pa.types.is_map(kind):
         return pa.map_(*changed[0].type)
     return pa.struct(changed) if pa.types.is_struct(kind) else pa.large_list(changed[0])

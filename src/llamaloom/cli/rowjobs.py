@@ -27,7 +27,7 @@ from llamaloom.host.files import mode_within, written_atomically
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _Decorator = Callable[[Any], Any]
-_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+_OTHER_WORKBOOKS = (".xlsm", ".xls", ".ods")
 
 
 def resume_options(command: _Command) -> _Command:
@@ -54,7 +54,7 @@ def file_options(command: _Command) -> _Command:
             "--output",
             type=file,
             default="-",
-            help="A *.csv, *.tsv or *.parquet table, or JSON Lines. By default, standard output.",
+            help="A table (*.xlsx, *.csv, *.tsv, *.parquet) or JSON Lines. By default, stdout.",
         ),
         click.option("--overwrite", is_flag=True, help="Replace the output if it exists."),
         click.option(
@@ -155,7 +155,7 @@ def open_sink(options: Mapping[str, Any], source: Source, answers: Answers) -> I
 
 
 def _journal(path: Path, mode: Mode, source: Source, answers: Answers) -> Journal:
-    if not names_table(path) and path.suffix.lower() not in _WORKBOOKS:
+    if not names_table(path) and path.suffix.lower() not in _OTHER_WORKBOOKS:
         return Journal(path, mode, sources=[source.status])
     if mode == "resume" and _holds_json_lines(path):
         Notes()(f"{path} was begun as JSON Lines, so it goes on as that.")
@@ -173,10 +173,8 @@ def _holds_json_lines(path: Path) -> bool:
 
 
 def _refuse_workbook(path: Path) -> None:
-    if path.suffix.lower() in _WORKBOOKS:
-        raise InputError(
-            f"Workbooks are not written. Name {path.with_suffix('.csv')}, which spreadsheets open."
-        )
+    if path.suffix.lower() in _OTHER_WORKBOOKS:
+        raise InputError(f"Workbooks are written only as xlsx. Name {path.with_suffix('.xlsx')}.")
 
 
 def surveyed(source: Source, sink: Sink | None, limit: int | None) -> tuple[Source, Survey | None]:

@@ -1,1 +1,1 @@
-"""Finished records as a table: CSV or Parquet."""
+"""Finished records as a table: CSV, Parquet or a workbook."""

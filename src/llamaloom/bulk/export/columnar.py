@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from llamaloom.bulk.chunks import chunks, size_of
 from llamaloom.bulk.layout import Column, Kind, as_text
 from llamaloom.bulk.parquet import batches, schema_of
 from llamaloom.bulk.reader import Source
@@ -45,9 +46,9 @@ def write_parquet(
     picker = _Picker(original) if original else None
     if picker and isinstance(records, list):
         picker.hold(sorted(record["index"] for record in records))
-    rest, group, size = iter(records), [], 0
+    group, size = [], 0
     with path.open("wb") as file, pq.ParquetWriter(file, schema) as writer:
-        while chunk := list(itertools.islice(rest, _CHUNK_ROWS)):
+        for chunk in chunks(records, _CHUNK_ROWS, lambda record: size_of(record["input"])):
             arrays = picker.rows([record["index"] for record in chunk]).columns if picker else []
             for column in columns:
                 cells = [_fitted(column.cell(record), column.kind) for record in chunk]
@@ -71,7 +72,7 @@ class _Picker:
 
     def hold(self, indexes: Iterable[int]) -> None:
         """Keep these rows, so that they can be asked for in any order."""
-        self._held = {index: self._next(index).take([0]) for index in indexes}
+        self._held = {index: _copy(self._next(index)) for index in indexes}
 
     def rows(self, indexes: Iterable[int]) -> Any:
         """A table of these rows."""
@@ -85,6 +86,13 @@ class _Picker:
         indexes = itertools.count()
         for batch in self._source.read(lambda stream: batches(stream, self._source.name)):
             yield from ((next(indexes), batch, place) for place in range(batch.num_rows))
+
+
+def _copy(batch: Any) -> Any:
+    """`batch` in memory of its own. A slice would keep all of the rows around it."""
+    return pa.RecordBatch.from_arrays(
+        [pa.concat_arrays([each]) for each in batch.columns], schema=batch.schema
+    )
 
 
 def _type(kind: Kind) -> Any:

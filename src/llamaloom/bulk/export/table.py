@@ -17,11 +17,12 @@ from llamaloom.host.files import mode_within, narrow, written_atomically
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 _PARQUET = (".parquet", ".pq")
+_WORKBOOK = ".xlsx"
 
 
 def names_table(path: Path) -> bool:
     """Whether an output of this name is a table."""
-    return path.suffix.lower() in (*_DELIMITERS, *_PARQUET)
+    return path.suffix.lower() in (*_DELIMITERS, *_PARQUET, _WORKBOOK)
 
 
 def journal_path(path: Path) -> Path:
@@ -36,20 +37,24 @@ class Table:
         self.path = path
         self.source = source
         self._answers = answers
-        self._delimiter = _DELIMITERS.get(path.suffix.lower())
-        self._original = source if source.is_parquet else None
-        if not self._delimiter:
-            extras.require("tables", "pyarrow")
+        self._suffix = path.suffix.lower()
+        self._copies = source.is_parquet
+        if self._suffix not in _DELIMITERS:
+            extras.require("tables", "xlsxwriter" if self._suffix == _WORKBOOK else "pyarrow")
 
     def write(self, file: Path, records: Callable[[], Iterable[Mapping[str, Any]]]) -> None:
-        """Write the table to `file`. The records are read twice: first to find the columns."""
+        """Write the table to `file`. The records are first read to find the columns."""
         columns = find_columns(records(), self._answers, self.source.columns)
-        if self._delimiter:
-            write_delimited(file, columns, records(), self._delimiter)
-            return
-        from llamaloom.bulk.export.columnar import write_parquet
+        if self._suffix in _DELIMITERS:
+            write_delimited(file, columns, records(), _DELIMITERS[self._suffix])
+        elif self._suffix == _WORKBOOK:
+            from llamaloom.bulk.export.workbook import write_workbook
 
-        write_parquet(file, columns, records(), self._original)
+            write_workbook(file, columns, records)
+        else:
+            from llamaloom.bulk.export.columnar import write_parquet
+
+            write_parquet(file, columns, records(), self.source if self._copies else None)
 
 
 class TableJournal(Journal):

@@ -7,7 +7,6 @@ chunk that Ray runs twice, after a worker's death, is still written once.
 from __future__ import annotations
 
 import contextlib
-import itertools
 import logging
 import pickle
 import socket
@@ -20,6 +19,7 @@ import ray
 import ray.data
 
 from llamaloom.api.llm.llm import LLM
+from llamaloom.bulk.chunks import chunks, size_of
 from llamaloom.bulk.job import Record, Task
 from llamaloom.bulk.rows import Row
 from llamaloom.errors import Error, ModelError
@@ -109,8 +109,8 @@ class RayJob:
             max_task_retries=_RETRIES,
             **self._resources,
         )
-        chunks: Iterable[_Chunk] = answered.iter_rows()
-        return chunks
+        outputs: Iterable[_Chunk] = answered.iter_rows()
+        return outputs
 
 
 def persistently(
@@ -135,7 +135,7 @@ def persistently(
 
 
 def waves(rows: Iterable[Row], size: int) -> Iterator[list[_Chunk]]:
-    """Chunks of `size` rows, in lists of bounded size. Rows before an unreadable one come first.
+    """Chunks of up to `size` rows, in bounded lists. Rows before an unreadable one come first.
 
     A chunk is pickled, because Arrow would force the rows' values into one schema.
     """
@@ -147,8 +147,8 @@ def waves(rows: Iterable[Row], size: int) -> Iterator[list[_Chunk]]:
         except (Error, OSError) as error:
             failures.append(error)
 
-    source, wave, total = readable(), [], 0
-    while chunk := list(itertools.islice(source, size)):
+    wave, total = [], 0
+    for chunk in chunks(readable(), size, lambda row: size_of(row.data)):
         wave.append({"rows": pickle.dumps(chunk)})
         total += len(wave[-1]["rows"])
         if len(wave) == _WAVE_CHUNKS or total >= _WAVE_BYTES:
