@@ -22,18 +22,27 @@ FAMILIES = {
     "m-rope": ("qwen2vl", "qwen2vl_merger"),
     "hybrid-m-rope": ("qwen35", "qwen2vl_merger"),
 }
+# Those whose layout depends on where the image stands, or on the size of a batch.
+PARTICULAR = {
+    "numbered": ("attention", "minicpmv4_6"),
+    "numbered-m-rope": ("qwen2vl", "hunyuanvl"),
+    "aligned": ("attention", "deepseek4v"),
+    "any-size": ("window", "gemma4uv"),
+}
 _MARKS = ("<fake_token_around_image>", "<global-img>", "<start_of_image>", "<end_of_image>")
 _MARKS += ("<|vision_start|>", "<|vision_end|>")
 _MARKS += tuple(f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2))
+_MINICPM_MARKS = ("<image>", "</image>", "<slice>", "</slice>")
 _SIDE, _PATCH, _INNER = 32, 4, 32
 
 
 def write_pair(folder: Path, family: str) -> Path:
     """Write a model, and its projector beside it. Returns the model's path."""
-    kind, projector = FAMILIES[family]
+    kind, projector = (FAMILIES | PARTICULAR)[family]
     folder.mkdir(exist_ok=True)
     write_projector(folder / "mmproj-tiny.gguf", projector)
-    return text.write_model(folder / "tiny.gguf", kind, control_tokens=_MARKS, user_tokens=["\n\n"])
+    marks = _MINICPM_MARKS if family == "numbered" else _MARKS
+    return text.write_model(folder / "tiny.gguf", kind, control_tokens=marks, user_tokens=["\n\n"])
 
 
 def write_projector(path: Path, kind: str, *, seed: int = 0, width: int = WIDTH) -> Path:
@@ -44,6 +53,8 @@ def write_projector(path: Path, kind: str, *, seed: int = 0, width: int = WIDTH)
     sizes = {"image_size": _SIDE, "patch_size": _PATCH, "embedding_length": _INNER}
     sizes |= {"feed_forward_length": 2 * _INNER, "projection_dim": width, "block_count": 1}
     sizes |= {"attention.head_count": 2, "projector.scale_factor": 2}
+    if kind in ("hunyuanvl", "deepseek4v"):
+        sizes |= {"image_min_pixels": 256, "image_max_pixels": 4096}
     for name, value in {**sizes, "preproc_image_size": 2 * _SIDE}.items():
         writer.add_uint32(f"clip.vision.{name}", value)
     writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-6)
@@ -64,7 +75,19 @@ def write_projector(path: Path, kind: str, *, seed: int = 0, width: int = WIDTH)
         kernel = weights.normal(_INNER, 3, _PATCH, _PATCH) / _PATCH
         writer.add_tensor(name, kernel.astype(np.float16))
 
-    patches("v.patch_embd.weight")
+    def vectors(size, *names):
+        for name in names:
+            weights.add(name, weights.normal(size))
+
+    if kind == "gemma4uv":
+        pixels = 3 * (2 * _PATCH) ** 2
+        linear("v.patch_embd", _INNER, pixels)
+        for number, size in enumerate((pixels, _INNER, _INNER), 1):
+            vectors(size, f"v.patch_norm.{number}.weight", f"v.patch_norm.{number}.bias")
+        weights.add("v.position_embd.weight", weights.normal(2, 512, _INNER))
+        weights.matrix("mm.input_projection", width, _INNER)
+    else:
+        patches("v.patch_embd.weight")
     for part in ("q", "k", "v", "out"):
         linear(f"v.blk.0.attn_{part}", _INNER, _INNER)
     linear("v.blk.0.ffn_up", 2 * _INNER, _INNER)
@@ -75,10 +98,27 @@ def write_projector(path: Path, kind: str, *, seed: int = 0, width: int = WIDTH)
         patches("v.patch_embd.weight.1")
         linear("mm.0", 4 * _INNER, 4 * _INNER)
         linear("mm.2", width, 4 * _INNER)
-    else:
+    elif kind == "minicpmv4_6":
+        weights.matrix("v.position_embd", 70**2, _INNER)
+        vectors(4 * _INNER, "mm.input_norm.weight")
+        linear("mm.up", _INNER, 4 * _INNER)
+        linear("mm.down", width, _INNER)
+    elif kind == "deepseek4v":
+        linear("mm.1", width, 4 * _INNER)
+        linear("mm.2", width, width)
+        marks = (f"v.token_embd.img_{name}" for name in ("start", "end", "pad"))
+        vectors(width, "v.image_newline", *marks)
+    elif kind != "gemma4uv":
         weights.matrix("v.position_embd", (_SIDE // _PATCH) ** 2, _INNER)
     if kind == "idefics3":
         weights.matrix("mm.model.fc", width, 4 * _INNER)
+    elif kind == "hunyuanvl":
+        for name, side in (("mm.0", 2), ("mm.2", 1)):
+            kernel = weights.normal(_INNER, _INNER, side, side) / _INNER**0.5
+            writer.add_tensor(f"{name}.weight", kernel.astype(np.float16))
+        linear("mm.model.fc", width, _INNER)
+        vectors(_INNER, "mm.0.bias", "mm.2.bias", "mm.pre_norm.weight", "v.image_newline")
+        vectors(width, "mm.post_norm.weight", "mm.image_begin", "mm.image_end")
     elif kind == "gemma3":
         matrix = weights.normal(_INNER, width) / _INNER**0.5
         writer.add_tensor("mm.input_projection.weight", matrix.astype(np.float16))
@@ -103,7 +143,9 @@ def url_of(image: Image.Image | bytes) -> str:
     return f"data:image/png;base64,{base64.b64encode(data).decode()}"
 
 
-def reference_logprobs(path: Path, parts: list, continuation: list[int]) -> np.ndarray:
+def reference_logprobs(
+    path: Path, parts: list, continuation: list[int], image_max_tokens: int = -1
+) -> np.ndarray:
     """Those of each token of a reply to a user's `parts`, from mtmd's helper on a bare context."""
     from llama_cpp import mtmd_cpp as mtmd
 
@@ -114,6 +156,7 @@ def reference_logprobs(path: Path, parts: list, continuation: list[int]) -> np.n
     context = api.llama_init_from_model(model, params)
     options = mtmd.mtmd_context_params_default()
     options.n_threads, options.warmup = 1, False
+    options.image_max_tokens = image_max_tokens
     projector = mtmd.mtmd_init_from_file(bytes(path.with_name("mmproj-tiny.gguf")), model, options)
     images = [part for part in parts if not isinstance(part, str)]
     pixels = [(ctypes.c_uint8 * (3 * i.width * i.height))(*i.tobytes()) for i in images]

@@ -13,6 +13,7 @@ from llamaloom.api.results import Result, result_of
 from llamaloom.chat.format import ChatFormat
 from llamaloom.chat.parser import ReplyParser
 from llamaloom.engine.jobs.completion import WINDOW, Completion
+from llamaloom.engine.jobs.images import Chunk
 from llamaloom.engine.jobs.job import overflow_error
 from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.errors import ContextOverflowError, InputError, ModelError
@@ -65,8 +66,10 @@ class Requests:
         config = replace(config, generation=generation, job=replace(config.job, chunks=chat.chunks))
         return self._prepared(chat.tokens, config, chat.constraint, chat.parser)
 
-    def chat_tokens(self, messages: Any, config: RequestConfig) -> list[int]:
-        """The prompt that `prepare_chat` would make, whether or not it fits."""
+    def chat_tokens(
+        self, messages: Any, config: RequestConfig, chunks: dict[int, Chunk] | None = None
+    ) -> list[int]:
+        """The prompt that `prepare_chat` would make, fitting or not. `chunks` gets its images'."""
         chat = config.chat
         return self.chat_format.tokenize(
             messages,
@@ -77,6 +80,7 @@ class Requests:
             template_options=chat.template_options,
             continue_final=chat.continue_final,
             salt=config.job.key.salt,
+            chunks=chunks,
         )
 
     def prepare_completion(self, prompt: Any, config: RequestConfig) -> PreparedRequest:

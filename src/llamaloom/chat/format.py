@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from llamaloom.chat import rewrites
@@ -25,6 +26,7 @@ from llamaloom.grammar import Grammar
 from llamaloom.grammar.request import schema_of
 from llamaloom.host.images import ImageError, ImageFile
 from llamaloom.lazy import cached_property
+from llamaloom.native.projector import Place
 from llamaloom.vocabulary import Vocabulary
 
 _CUT = "TheReplyGoesOnFromHere"
@@ -37,14 +39,17 @@ class ImageTokens(NamedTuple):
     chunks: dict[int, Chunk]
 
 
+_Images = Mapping[str, Callable[[Place], ImageTokens]]
+
+
 class Sight(Protocol):
     """A model's way of reading images."""
 
     def available(self) -> bool:
         """Whether it reads any."""
 
-    def tokens(self, image: ImageFile, salt: str) -> ImageTokens:
-        """The image's part of a prompt that has that cache salt."""
+    def read(self, image: ImageFile, salt: str) -> Callable[[Place], ImageTokens]:
+        """What gives the image's part of a prompt that has that cache salt, by its place there."""
 
 
 @dataclass(frozen=True)
@@ -101,15 +106,17 @@ class ChatFormat:
         template_options: Mapping[str, Any] | None = None,
         continue_final: bool = False,
         salt: str = "",
+        chunks: dict[int, Chunk] | None = None,
     ) -> list[int]:
-        """The tokens that `prepare` would give, for a caller that needs no reply."""
+        """The tokens that `prepare` would give, for a caller that needs no reply.
+
+        The chunks among them are added to `chunks`.
+        """
         history, images = self._history(messages, system, answer, show_schema, salt)
         offered = as_tools(tools)
-        return self._prompt(history, images, offered, template_options, continue_final, salt)[2]
-
-    def chunks(self, messages: Sequence[Mapping[str, Any]], salt: str) -> dict[int, Chunk]:
-        """The chunks that `prepare` would give."""
-        return _chunks(self._history(messages, None, None, False, salt)[1])
+        return self._prompt(
+            history, images, offered, template_options, continue_final, salt, chunks
+        )[2]
 
     def render(
         self,
@@ -147,8 +154,9 @@ class ChatFormat:
         offered = as_tools(tools)
         choice, named = _choose(tool_choice, offered)
         history, images = self._history(messages, system, answer, show_schema, salt)
+        chunks: dict[int, Chunk] = {}
         dialect, start, tokens, _ = self._prompt(
-            history, images, offered, template_options, continue_final, salt
+            history, images, offered, template_options, continue_final, salt, chunks
         )
         state = None if answer is None else answer.start(self._vocabulary)
         reasons = dialect.style is not None and start in ("open", "reasoning")
@@ -171,7 +179,7 @@ class ChatFormat:
         special = bool(self._pieces.controls_in("\0".join(shape.markers)))
         constraint = reply_constraint(shape, state, reasoning_budget, self._pieces, special=special)
         parser, preamble = ReplyParser(shape), PreambleReader(shape)
-        return PreparedChat(tokens, constraint, special, parser, preamble, _chunks(images))
+        return PreparedChat(tokens, constraint, special, parser, preamble, chunks)
 
     def continued(self, begun: Mapping[str, Any], reply: Message) -> Message:
         """The whole of a message that `reply` went on with, under `continue_final`."""
@@ -186,7 +194,7 @@ class ChatFormat:
 
     def _history(
         self, messages: Any, system: str | None, answer: Grammar | None, shown: bool, salt: str
-    ) -> tuple[list[Message], dict[str, ImageTokens]]:
+    ) -> tuple[list[Message], _Images]:
         """The normalised messages, and the image for each placeholder in them."""
         sight = self._sight
         album = Album(sight.available if sight else lambda: False)
@@ -197,11 +205,12 @@ class ChatFormat:
     def _prompt(
         self,
         history: list[Message],
-        images: Mapping[str, ImageTokens],
+        images: _Images,
         tools: Mapping[str, Tool],
         options: Mapping[str, Any] | None,
         continue_final: bool,
         salt: str = "",
+        chunks: dict[int, Chunk] | None = None,
     ) -> tuple[Dialect, Start, list[int], str]:
         if options is not None and not isinstance(options, Mapping):
             raise InputError(f"template_options must be a dict, not {type(options).__name__}.")
@@ -224,9 +233,15 @@ class ChatFormat:
                 return text.rstrip() + str(begun) if begun else text
             return f"{text}{style.open}{begun}"
 
+        def insert(word: str, place: Place) -> list[int]:
+            found = images[word](place)
+            if chunks is not None:
+                chunks.update(found.chunks)
+            return found.tokens
+
         definitions = [tool.definition() for tool in tools.values()]
         content = [history, definitions, options or {}, thought]
-        inserts = {word: image.tokens for word, image in images.items()}
+        inserts = {word: partial(insert, word) for word in images}
         try:
             text, tokens = dialect.tokenizer.encode(content, render, salt, inserts)
         except RecursionError:
@@ -236,24 +251,18 @@ class ChatFormat:
         return dialect, _start(text.rstrip(), style), tokens, text
 
 
-def _laid_out(
-    album: Album, history: list[Message], sight: Sight, salt: str
-) -> dict[str, ImageTokens]:
-    """Each image's tokens. In tools' results, one that proves damaged is replaced by a note."""
+def _laid_out(album: Album, history: list[Message], sight: Sight, salt: str) -> _Images:
+    """What gives each image's tokens. In tools' results, a note replaces one that is damaged."""
     images = {}
     for word, image in album.images.items():
         try:
-            images[word] = sight.tokens(image, salt)
+            images[word] = sight.read(image, salt)
         except ImageError:
             for message in (message for message in history if word in message["content"]):
                 if message["role"] != "tool":
                     raise
                 message["content"] = message["content"].replace(word, LEFT_OUT)
     return images
-
-
-def _chunks(images: Mapping[str, ImageTokens]) -> dict[int, Chunk]:
-    return {first: chunk for image in images.values() for first, chunk in image.chunks.items()}
 
 
 def _choose(tool_choice: Any, tools: Mapping[str, Tool]) -> tuple[Choice, str | None]:

@@ -17,10 +17,13 @@ from llamaloom.chat.markers import Markers
 from llamaloom.chat.recent import RecentPrompts
 from llamaloom.engine.kv.media import has_media
 from llamaloom.errors import InputError
+from llamaloom.native.projector import Place
 from llamaloom.vocabulary import Vocabulary
 
 # Rare ideographs: `repr`, `upper` and `trim` all leave them as they are.
 _STAND_INS = range(0x20000, 0x2A6D0)
+
+_Images = Mapping[str, Callable[[Place], list[int]]]
 
 
 class PromptTokenizer:
@@ -38,11 +41,11 @@ class PromptTokenizer:
         content: Any,
         render: Callable[[Any], str],
         salt: str = "",
-        images: Mapping[str, list[int]] | None = None,
+        images: _Images | None = None,
     ) -> tuple[str, list[int]]:
         """The text and tokens of `render(content)`. Every string in `content` stays text.
 
-        `images` has the tokens for each placeholder.
+        `images` gives the tokens for each placeholder, by its place in the prompt.
         """
 
         def trusted(text: str) -> tuple[str, list[int]]:
@@ -129,9 +132,7 @@ class PromptTokenizer:
         return [bos, *tokens] if self._vocabulary.adds_bos and tokens[:1] != [bos] else tokens
 
 
-def _around(
-    images: Mapping[str, list[int]] | None, text: str, tokenize: Callable[[str], list[int]]
-) -> list[int]:
+def _around(images: _Images | None, text: str, tokenize: Callable[[str], list[int]]) -> list[int]:
     if not images:
         return tokenize(text)
     parts = PLACEHOLDER.split(text)
@@ -140,7 +141,12 @@ def _around(
             "The chat template leaves out a message that has an image.",
             remedy="Put the image in a user's message.",
         )
-    return [token for part in parts if part for token in images.get(part) or tokenize(part)]
+    tokens: list[int] = []
+    count = 0
+    for part in filter(None, parts):
+        tokens += images[part](Place(count, len(tokens))) if part in images else tokenize(part)
+        count += part in images
+    return tokens
 
 
 def _escaped(stand_in: str) -> str:

@@ -16,6 +16,7 @@ from llamaloom.api.results import Result
 from llamaloom.cli.chat_display import Display
 from llamaloom.errors import InputError, StateError
 from llamaloom.host.images import ImageFile, read_image
+from llamaloom.native.projector import FIRST
 
 COMMANDS = {
     "/help": "Show this list.",
@@ -86,7 +87,7 @@ class Session:
                 path = _path(name, "/image", "cat.png")
         image = read_image(path, "")
         self._vision.require()
-        count = len(self._vision.tokens(image, "").tokens)
+        count = len(self._vision.read(image, "")(FIRST).tokens)
         self._images.append(image)
         self._display.note(f"{path.name} ({count:,} tokens) goes with your next message.")
 

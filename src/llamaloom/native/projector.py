@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from llamaloom.errors import InputError, InsufficientMemoryError, ModelError
+from llamaloom.lazy import cached_property
 from llamaloom.native.base_context import Floats, float_rows
 from llamaloom.native.batch import Grid
 from llamaloom.native.handle import Handle
@@ -21,6 +22,10 @@ from llamaloom.native.library import captured_errors, library, log_through
 from llamaloom.native.model import NativeModel, load_failure
 
 _TEXT = 0
+# DeepSeek-V4 pads an image by its offset in a block of this many tokens.
+_BLOCK = 4
+# Sizes in pixels, for finding out how the projector lays images out.
+_SMALL, _LARGE = (64, 64), (4096, 4096)
 
 
 class ChunkShape(NamedTuple):
@@ -31,6 +36,14 @@ class ChunkShape(NamedTuple):
     grid: Grid | None = None
 
 
+class Place(NamedTuple):
+    """Where an image stands in a prompt: behind so many `images`, and `tokens` in all."""
+
+    images: int = 0
+    tokens: int = 0
+
+
+FIRST = Place()
 Layout = list[list[int] | ChunkShape]
 
 
@@ -44,14 +57,20 @@ def _bindings() -> Any:
 
 
 class Projector:
-    """Keeps its text model alive. Any thread may call `layout`, but only one at a time `encode`."""
+    """Keeps its text model alive. Any thread may call `layout`, but only one at a time `encode`.
 
-    def __init__(self, path: Path, model: NativeModel, *, threads: int, gpu: bool) -> None:
+    With `max_tokens`, a model that takes images of any size scales them down to that many.
+    """
+
+    def __init__(
+        self, path: Path, model: NativeModel, *, threads: int, gpu: bool, max_tokens: int = -1
+    ) -> None:
         self._api = api = _bindings()
         self._vocabulary = model.vocabulary
         self.threads, self.gpu = threads, gpu
         params = api.mtmd_context_params_default()
         params.use_gpu, params.n_threads = gpu, threads
+        params.image_max_tokens = max_tokens
         # Warming up allocates the compute buffers now, so that a GPU's lack of room shows here.
         params.print_timings, params.warmup = False, gpu
         self.device = None
@@ -83,26 +102,52 @@ class Projector:
         """Free the weights, as soon as no call uses them."""
         self._handle.close()
 
-    def layout(self, width: int, height: int) -> Layout:
-        """What an image of that size is in a prompt: chunks, and the tokens around them."""
-        with self._handle as context, self._chunks(context, width, height, None) as chunks:
-            return [
-                self._tokens(chunk) if self._is_text(chunk) else self._shape(context, chunk)
-                for chunk in chunks
-            ]
+    def unsplit_sizes(self) -> tuple[int, int]:
+        """The rows that one batch must hold for a small image, and for a large one."""
+
+        def rows(size: tuple[int, int]) -> int:
+            shapes = (part for part in self._layout([size], 0) if isinstance(part, ChunkShape))
+            return max((shape.size for shape in shapes if not shape.causal), default=0)
+
+        return rows(_SMALL), rows(_LARGE)
+
+    def reduced(self, place: Place) -> Place:
+        """As much of `place` as the layout depends on. For most models that is nothing."""
+        aligns, numbers = self._minds
+        return Place(place.images if numbers else 0, place.tokens % _BLOCK if aligns else 0)
+
+    def layout(self, size: tuple[int, int], place: Place = FIRST) -> Layout:
+        """What an image is at a `reduced` place in a prompt: chunks, and the tokens around them."""
+        # mtmd lays out whole prompts, so stand-ins go first and are cut off again.
+        others = [_SMALL] * place.images
+        before = self._layout(others, place.tokens) if place != FIRST else []
+        layout = self._layout([*others, size], place.tokens)
+        joint, layout = layout[: len(before)][-1:], layout[len(before) :]
+        # The text that opens the image has joined the text before it.
+        if joint and isinstance(joint[0], list) and (opening := joint[0][len(before[-1]) :]):
+            layout.insert(0, opening)
+        try:
+            check = self._vocabulary.checked
+            return [check(part) if isinstance(part, list) else part for part in layout]
+        except InputError:
+            raise ModelError(
+                "The projector marks an image with tokens that the model does not have.",
+                remedy="Pass the model's own as projector=.",
+            ) from None
 
     def encode(
-        self, size: tuple[int, int], pixels: bytes, skip: int
+        self, size: tuple[int, int], pixels: bytes, skip: int, offset: int = 0
     ) -> Generator[Floats, None, None]:
         """The embeddings of each chunk after the first `skip`. `pixels` are rows of RGB bytes.
 
+        `offset` is the `tokens` of the image's `reduced` place.
         After an `InsufficientMemoryError` the compute buffers are gone: another call would crash.
         """
         width, height = size
         if len(pixels) != 3 * width * height:
             raise InputError(f"{len(pixels):,} bytes are no image of {width} by {height} pixels.")
         api = self._api
-        with self._handle as context, self._chunks(context, width, height, pixels) as chunks:
+        with self._handle as context, self._chunks(context, [size], offset, pixels) as chunks:
             for chunk in [chunk for chunk in chunks if not self._is_text(chunk)][skip:]:
                 with captured_errors() as errors:
                     if api.mtmd_encode_chunk(context, chunk):
@@ -110,22 +155,41 @@ class Projector:
                 rows, found = api.mtmd_input_chunk_get_n_tokens(chunk), api.mtmd_get_output_embd
                 yield float_rows(found(context), rows, self._width, "No embeddings came.").copy()
 
+    @cached_property
+    def _minds(self) -> tuple[bool, bool]:
+        """Whether the layout changes with the tokens before an image, and with the images."""
+        first, moved, second = (
+            repr(self.layout(_SMALL, place)) for place in (FIRST, Place(0, 1), Place(1, 0))
+        )
+        return first != moved, first == moved and first != second
+
+    def _layout(self, sizes: list[tuple[int, int]], offset: int) -> Layout:
+        with self._handle as context, self._chunks(context, sizes, offset, None) as chunks:
+            return [
+                self._tokens(chunk) if self._is_text(chunk) else self._shape(context, chunk)
+                for chunk in chunks
+            ]
+
     @contextmanager
     def _chunks(
-        self, context: int, width: int, height: int, pixels: bytes | None
+        self, context: int, sizes: list[tuple[int, int]], offset: int, pixels: bytes | None
     ) -> Iterator[list[Any]]:
-        """Without `pixels`, the chunks have only their shape."""
-        api = self._api
-        marker = api.mtmd_default_marker()
-        text = api.mtmd_input_text(marker, len(marker), False, True)
+        """Those of images behind `offset` tokens. Without `pixels`, they have only their shape."""
+        api, words = self._api, self._vocabulary
+        filler = "" if words.eos is None else words.text(words.eos)
+        prompt = filler.encode() * offset + api.mtmd_default_marker() * len(sizes)
+        text = api.mtmd_input_text(prompt, len(prompt), False, True)
         data = ctypes.cast(ctypes.c_char_p(pixels), ctypes.POINTER(ctypes.c_uint8))
         chunks = api.mtmd_input_chunks_init()
         try:
             with captured_errors() as errors:
-                bitmaps = (ctypes.c_void_p * 1)(api.mtmd_bitmap_init(width, height, data))
-                failed = api.mtmd_tokenize(context, chunks, ctypes.byref(text), bitmaps, 1)
-                api.mtmd_bitmap_free(bitmaps[0])
+                bitmaps = [api.mtmd_bitmap_init(*size, data) for size in sizes]
+                array = (ctypes.c_void_p * len(sizes))(*bitmaps)
+                failed = api.mtmd_tokenize(context, chunks, ctypes.byref(text), array, len(sizes))
+                for bitmap in bitmaps:
+                    api.mtmd_bitmap_free(bitmap)
             if failed:
+                width, height = sizes[-1]
                 raise InputError(
                     f"The model cannot take an image of {width:,} by {height:,} pixels: "
                     f"{'; '.join(errors) or 'the engine gave no reason'}."
@@ -141,13 +205,7 @@ class Projector:
     def _tokens(self, chunk: Any) -> list[int]:
         count = ctypes.c_size_t()
         tokens = self._api.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(count))
-        try:
-            return self._vocabulary.checked(tokens[: count.value])
-        except InputError:
-            raise ModelError(
-                "The projector marks an image with tokens that the model does not have.",
-                remedy="Pass the model's own as projector=.",
-            ) from None
+        return list(tokens[: count.value])
 
     def _shape(self, context: int, chunk: Any) -> ChunkShape:
         api = self._api

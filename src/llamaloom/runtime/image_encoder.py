@@ -16,15 +16,19 @@ from llamaloom.host.images import ImageFile
 from llamaloom.host.interrupts import held_interrupts
 from llamaloom.host.promise import Promise
 from llamaloom.native.base_context import Floats
-from llamaloom.native.projector import Layout, Projector
+from llamaloom.native.projector import Layout, Place, Projector
 from llamaloom.stats import Stats
 
 
 class Order(NamedTuple):
-    """An image of so many `chunks`, to encode for as long as it is `wanted`."""
+    """An image of so many `chunks`, to encode for as long as it is `wanted`.
+
+    `offset` is that of `Projector.encode`.
+    """
 
     key: Hashable
     image: ImageFile
+    offset: int
     chunks: int
     wanted: Callable[[], bool]
 
@@ -54,10 +58,15 @@ class ImageEncoder(Worker):
     def wake(self) -> None:
         self._orders.put(None)
 
-    def layout(self, width: int, height: int) -> Layout:
-        """What an image of that size is in a prompt. Any thread may ask."""
+    def reduced(self, place: Place) -> Place:
+        """`Projector.reduced`, for any thread."""
         with held_interrupts(), self._replacing:
-            return self._projector.layout(width, height)
+            return self._projector.reduced(place)
+
+    def layout(self, size: tuple[int, int], place: Place) -> Layout:
+        """`Projector.layout`, for any thread."""
+        with held_interrupts(), self._replacing:
+            return self._projector.layout(size, place)
 
     def submit(self, order: Order) -> Promise[Sequence[Floats]]:
         """The embeddings of each of the image's chunks."""
@@ -126,7 +135,8 @@ class ImageEncoder(Worker):
         image, seconds = order.image.decoded(), 0.0
         # mtmd fixes its threads when it loads, so it takes them all or waits.
         claim = Claim((self._projector.threads, self._projector.threads))
-        with closing(self._projector.encode(image.size, image.tobytes(), len(found))) as chunks:
+        chunks = self._projector.encode(image.size, image.tobytes(), len(found), order.offset)
+        with closing(chunks):
             while len(found) < order.chunks:
                 claim.give_way(0 if self._projector.gpu else seconds)
                 self._check(order)

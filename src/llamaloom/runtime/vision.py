@@ -6,9 +6,9 @@ import hashlib
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 from llamaloom.chat.format import ImageTokens
@@ -23,7 +23,7 @@ from llamaloom.models.inspection import GGUFInfo, fingerprint, read_gguf
 from llamaloom.models.projectors import find_projector
 from llamaloom.native.base_context import Floats
 from llamaloom.native.devices import free_vram
-from llamaloom.native.projector import ChunkShape, Layout, Projector
+from llamaloom.native.projector import FIRST, ChunkShape, Layout, Place, Projector
 from llamaloom.runtime.config import ContextConfig
 from llamaloom.runtime.image_encoder import ImageEncoder, Order
 from llamaloom.runtime.weights import Weights
@@ -38,6 +38,7 @@ _logger = logging.getLogger("llamaloom")
 class _Loaded:
     encoder: ImageEncoder
     fingerprint: bytes
+    layout: Callable[[tuple[int, int], Place], Layout]
 
 
 class Vision:
@@ -60,7 +61,7 @@ class Vision:
         self._loaded: _Loaded | None = None
         self._looked = self._closed = False
         # For the images that are known to be whole.
-        self._layouts: dict[object, Layout] = {}
+        self._sizes: dict[object, tuple[int, int]] = {}
 
     def available(self) -> bool:
         """Whether the model has a projector. The first call finds, fetches and loads it."""
@@ -86,28 +87,9 @@ class Vision:
                 "this one's mmproj file with --projector.",
             )
 
-    def tokens(self, image: ImageFile, salt: str) -> ImageTokens:
-        """The image's part of a prompt, once `available`. It is decoded, but not yet encoded."""
-        loaded, key = self._loaded, (salt, image.digest)
-        assert loaded
-        layout = self._layouts.get(key) or self._layout(loaded.encoder, image, key)
-        count = sum(isinstance(part, ChunkShape) for part in layout)
-
-        def encode(wanted: Callable[[], bool]) -> Promise[Sequence[Floats]]:
-            return loaded.encoder.submit(Order(key, image, count, wanted))
-
-        found = ImageTokens([], {})
-        for part in layout:
-            if isinstance(part, ChunkShape):
-                self._check(part, image)
-                index = len(found.chunks)
-                content = b"%b%b%d" % (loaded.fingerprint, image.digest, index)
-                part_ids = chunk_ids(hashlib.sha256(content).digest(), part.size)
-                found.chunks[part_ids[0]] = Chunk(part, encode, index)
-                found.tokens.extend(part_ids)
-            else:
-                found.tokens.extend(part)
-        return found
+    def read(self, image: ImageFile, salt: str) -> Callable[[Place], ImageTokens]:
+        """What gives the image's part of a prompt, once `available`. It is not yet encoded."""
+        return partial(self._tokens, image, salt, self._size(image, salt))
 
     def forget(self) -> None:
         """Drop the embeddings that are kept."""
@@ -133,7 +115,7 @@ class Vision:
                 projector = self._open(info, gpu=True)
         on_cpu = partial(self._open, info, gpu=False)
         encoder = ImageEncoder(projector or on_cpu(), on_cpu, self._cache_bytes, self._stats)
-        return _Loaded(encoder, digest)
+        return _Loaded(encoder, digest, lru_cache(_REMEMBERED)(encoder.layout))
 
     def _open(self, info: GGUFInfo, *, gpu: bool) -> Projector:
         path, weights = info.paths[0], self._weights
@@ -152,21 +134,62 @@ class Vision:
             remedy="Lower pool_size, or pass check_memory=False.",
         ):
             threads = 1 if gpu else Claim(self._config.threads).most
-            projector = Projector(path, weights.native, threads=threads, gpu=gpu)
+            projector = self._fitted(
+                partial(Projector, path, weights.native, threads=threads, gpu=gpu)
+            )
         # The size of its compute buffers is known only now.
         if gpu and self._config.check_memory and not free_vram():
             projector.close()
             raise InsufficientMemoryError(f"{path.name} would leave the GPU no room to compute.")
         return projector
 
-    def _layout(self, encoder: ImageEncoder, image: ImageFile, key: object) -> Layout:
+    def _fitted(self, load: Callable[..., Projector]) -> Projector:
+        """As in llama.cpp, an image that one batch must hold whole is scaled down until it does."""
+        with ExitStack() as undo:
+            projector = undo.enter_context(closing(load()))
+            least, most = projector.unsplit_sizes()
+            if not least <= self._batch_size < most:
+                undo.pop_all()
+                return projector
+        return load(max_tokens=self._batch_size)
+
+    def _size(self, image: ImageFile, salt: str) -> tuple[int, int]:
+        if size := self._sizes.get(key := (salt, image.digest)):
+            return size
         # One at a time: a picture's pixels can take hundreds of megabytes.
         with self._decoding:
-            if not (layout := self._layouts.get(key)):
-                layout = self._layouts[key] = encoder.layout(*image.decoded().size)
-            if len(self._layouts) > _REMEMBERED:
-                del self._layouts[next(iter(self._layouts))]
-        return layout
+            if not (size := self._sizes.get(key)):
+                size = self._sizes[key] = image.decoded().size
+            if len(self._sizes) > _REMEMBERED:
+                del self._sizes[next(iter(self._sizes))]
+        return size
+
+    def _tokens(
+        self, image: ImageFile, salt: str, size: tuple[int, int], place: Place
+    ) -> ImageTokens:
+        loaded = self._loaded
+        assert loaded
+        place = loaded.encoder.reduced(place)
+        layout = loaded.layout(size, place)
+        count = sum(isinstance(part, ChunkShape) for part in layout)
+        # An image's number changes its text or its positions, but not its embeddings.
+        key = (salt, image.digest, place.tokens)
+
+        def encode(wanted: Callable[[], bool]) -> Promise[Sequence[Floats]]:
+            return loaded.encoder.submit(Order(key, image, place.tokens, count, wanted))
+
+        found, where = ImageTokens([], {}), b"" if place == FIRST else b" %d %d" % place
+        for part in layout:
+            if isinstance(part, ChunkShape):
+                self._check(part, image)
+                index = len(found.chunks)
+                content = b"%b%b%d%b" % (loaded.fingerprint, image.digest, index, where)
+                part_ids = chunk_ids(hashlib.sha256(content).digest(), part.size)
+                found.chunks[part_ids[0]] = Chunk(part, encode, index)
+                found.tokens.extend(part_ids)
+            else:
+                found.tokens.extend(part)
+        return found
 
     def _check(self, shape: ChunkShape, image: ImageFile) -> None:
         if not 0 < shape.size <= MAX_CHUNK:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 import threading
 from pathlib import Path
 
@@ -61,6 +62,32 @@ def test_two_images_give_what_llama_cpps_own_helper_gives(seeing, paths, family)
     assert_as_reference(paths[family], parts, result)
     swapped = reference_logprobs(paths[family], ["Is ", DOG, *parts[2:]], result.tokens)
     assert np.abs(swapped - logprobs(result)).max() > 2 * CLOSE
+
+
+@pytest.mark.parametrize("name", ["numbered", "numbered-m-rope", "aligned"])
+def test_later_images_are_laid_out_as_llama_cpp_lays_them_out(opened, tmp_path, name):
+    path = write_pair(tmp_path, name)
+    llm = opened(ll.LLM(path, threads=1, context_size=1024))
+    parts = ["Is ", CAT, " like ", picture(2, (24, 40)), CAT, "??", CAT, "?"]
+    result = llm.chat(parts, **SHORT)
+    assert_as_reference(path, parts, result)
+    prompt = llm._requests.chat_format.prepare(parts)
+    if name == "numbered":
+        text = bytes(token for token in prompt.tokens if token < 128).decode()
+        assert re.findall("<image_id>(.)", text) == list("0123")
+    elif name == "numbered-m-rope":
+        numbers = [chunk.shape.grid.offsets[3, 1] for chunk in prompt.chunks.values()]
+        assert numbers == [0, 1, 2, 3]
+
+
+def test_a_photo_that_must_lie_in_one_batch_is_scaled_down_until_it_does(opened, tmp_path):
+    path, parts = write_pair(tmp_path, "any-size"), [picture(1, (1920, 1080)), "Hi"]
+    result = opened(ll.LLM(path, threads=1, batch_size=512)).chat(parts, **SHORT)
+    assert 450 < result.usage.prompt_tokens < 600
+    expected = reference_logprobs(path, parts, result.tokens, image_max_tokens=512)
+    np.testing.assert_allclose(logprobs(result), expected, atol=CLOSE)
+    whole = opened(ll.LLM(path, threads=1, batch_size=2048)).chat(parts, max_tokens=1)
+    assert whole.usage.prompt_tokens > 1024
 
 
 def test_smolvlm_gives_transformers_prompt_and_answer():

@@ -15,6 +15,7 @@ from llamaloom.api.parsing import GRAMMAR_KEYWORDS, ChatConfig, RequestConfig, r
 from llamaloom.api.requests import PreparedRequest, Requests
 from llamaloom.chat.history import Message, with_data_urls
 from llamaloom.engine.jobs.generation import GenerationConfig
+from llamaloom.engine.jobs.images import Chunk
 from llamaloom.engine.kv import statefile
 from llamaloom.engine.kv.media import edge_before
 from llamaloom.engine.kv.tape import Tape
@@ -93,21 +94,23 @@ def _computed(
     requests: Requests, messages: list[Message], config: RequestConfig
 ) -> StreamFlow[Any, list[int]]:
     """The tokens that the next prompt will start with, after bringing them into the cache."""
-    tokens: list[int] = yield Blocking(lambda: _next_prefix(requests, messages, config))
+    chunks: dict[int, Chunk] = {}
+    tokens: list[int] = yield Blocking(lambda: _next_prefix(requests, messages, config, chunks))
     if tokens := tokens[: edge_before(tokens, requests.runtime.context_size - 1)]:
-        chunks = yield Blocking(lambda: requests.chat_format.chunks(messages, config.job.key.salt))
         config = replace(config, grammar=None, job=replace(config.job, chunks=chunks))
         yield from requests.run(PreparedRequest(tokens, config, None), streaming=False)
     return tokens
 
 
-def _next_prefix(requests: Requests, messages: list[Message], config: RequestConfig) -> list[int]:
+def _next_prefix(
+    requests: Requests, messages: list[Message], config: RequestConfig, chunks: dict[int, Chunk]
+) -> list[int]:
     last = messages[-1]
     if last["role"] in ("user", "tool"):
-        return requests.chat_tokens(messages, config)
+        return requests.chat_tokens(messages, config, chunks)
     role = "tool" if last.get("tool_calls") else "user"
     one, other = (
-        requests.chat_tokens([*messages, {"role": role, "content": text}], config)
+        requests.chat_tokens([*messages, {"role": role, "content": text}], config, chunks)
         for text in ("a", "0")
     )
     return one[: common_length(one, other)]
