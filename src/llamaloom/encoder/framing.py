@@ -21,11 +21,16 @@ class Query(NamedTuple):
 
 
 class Framer:
-    """Adds the model's own tokens around a text. None of them ever comes from the text."""
+    """Adds the model's own tokens around a text. None of them ever comes from the text.
 
-    def __init__(self, vocabulary: NativeVocabulary, limit: int, template: str | None) -> None:
+    An input may have up to `limit` tokens. One that may be truncated is cut to `cut`.
+    """
+
+    def __init__(
+        self, vocabulary: NativeVocabulary, limit: int, cut: int, template: str | None
+    ) -> None:
         self._vocabulary = vocabulary
-        self.limit = limit
+        self.limit, self._cut = limit, cut
         # WordPiece always has both ends, whatever the file's flags say.
         wordpiece = vocabulary.kind == "wpm"
         self._opening = _some(vocabulary.bos, wordpiece or vocabulary.adds_bos)
@@ -37,7 +42,7 @@ class Framer:
         self._template = None if template is None else _split_template(template, vocabulary)
 
     def single(self, given: Any, prefix: str, *, truncate: bool, name: str) -> list[int]:
-        """The tokens for a text. Token ids get no prefix and no frame."""
+        """The tokens for a text. Token ids get no prefix and no frame. See also `check`."""
         if isinstance(given, str):
             body = self._vocabulary.tokenize(prefix + given)
             tokens = self._opening + body + self._closing
@@ -49,15 +54,19 @@ class Framer:
                 raise InputError(f"{name} has no token ids.", remedy="Give it at least one.")
         else:
             raise InputError(f"{name} must be text or a list of token ids, not {given!r:.80}.")
-        if len(tokens) <= self.limit:
+        if not truncate or len(tokens) <= self._cut:
             return tokens
-        if not truncate:
-            raise self._overflow(name, len(tokens))
         closing = self._closing if tokens[-1:] == self._closing else []
-        return tokens[: self.limit - len(closing)] + closing
+        return tokens[: self._cut - len(closing)] + closing
 
-    def query(self, text: str) -> Query:
-        """`text`, tokenized once for all of its pairs."""
+    def check(self, tokens: list[int], name: str) -> None:
+        """Refuse what `single` gave, if the model cannot read that much."""
+        if len(tokens) > self.limit:
+            raise self._overflow(name, len(tokens))
+
+    def query(self, text: str, prefix: str) -> Query:
+        """`text`, tokenized once for all of its pairs. A template takes the place of `prefix`."""
+        text = text if self._template else prefix + text
         return Query(text, self._vocabulary.tokenize(text))
 
     def pair(self, query: Query, document: str, *, truncate: bool, name: str) -> Piece:
@@ -66,32 +75,33 @@ class Framer:
             return Piece(self._templated(query, document, truncate, name))
         first, second = query.tokens, self._vocabulary.tokenize(document)
         frame = len(self._opening + self._between + self._closing)
-        if (length := frame + len(first) + len(second)) > self.limit:
-            if not truncate or frame + 2 > self.limit:
+        most = self._cut if truncate else self.limit
+        if (length := frame + len(first) + len(second)) > most:
+            if not truncate or frame + 2 > most:
                 raise self._overflow(name, length)
-            first, second = _cut(first, second, length - self.limit)
+            first, second = _cut(first, second, length - most)
         head = self._opening + first + self._between
         return Piece(head + second + self._closing or [0], second=len(head))
 
     def _templated(self, query: Query, document: str, truncate: bool, name: str) -> list[int]:
         text, first = query
-        if truncate and len(first) > self.limit:
+        most = self._cut if truncate else self.limit
+        if truncate and len(first) > most:
             # No pair holds more, so the rest need not be tokenized again with each document.
-            first = first[: self.limit]
+            first = first[:most]
             text = self._vocabulary.detokenize(first).decode(errors="ignore")
         tokens = self._render(text, document)
-        if len(tokens) <= self.limit:
+        if len(tokens) <= most:
             return tokens
         if not truncate:
             raise self._overflow(name, len(tokens))
         second = self._vocabulary.tokenize(document)
         # Tokens merge across the template's joints, so the cut text is measured again.
-        while len(tokens) > self.limit:
-            first, second = _cut(first, second, len(tokens) - self.limit)
+        while len(tokens) > most:
+            first, second = _cut(first, second, len(tokens) - most)
             if not first and not second:
                 raise ContextOverflowError(
-                    f"The model's rerank template leaves no room for text in {self.limit:,} "
-                    "tokens.",
+                    f"The model's rerank template leaves no room for text in {most:,} tokens.",
                     remedy="Raise max_length.",
                 )
             texts = (self._vocabulary.detokenize(ids) for ids in (first, second))

@@ -33,7 +33,8 @@ def open_encoder(
     native, info, on_gpu = weights.native, weights.gguf, weights.info.gpu_layers != 0
     limit = _limit(config.max_length, native.trained_context_size, info)
     template = info.metadata.get("tokenizer.chat_template.rerank") if rank else None
-    framer = Framer(weights.vocabulary, limit, template and str(template))
+    cut = _limit(config.max_length or "tuned", native.trained_context_size, info)
+    framer = Framer(weights.vocabulary, limit, cut, template and str(template))
     params = EncoderParams(
         rank=rank,
         max_length=limit,

@@ -106,6 +106,51 @@ def test_prefixes_and_the_tuned_length_come_from_the_file(tmp_path):
         assert (plain.max_length, tuned.max_length) == (512, 16)
 
 
+def test_the_default_prompt_and_width_are_those_of_a_call_that_names_none(tmp_path):
+    metadata = {"default_prefix": "a:", "document_prefix": "d:", "dimensions": 8}
+    path = write_bert(
+        tmp_path / "m.gguf", metadata={f"llamaloom.{k}": v for k, v in metadata.items()}
+    )
+    with ll.Model(path) as model:
+        plain, bare = ll.Embedder(model), ll.Embedder(model, document_prefix="")
+        whole = bare.embed("a:x", dimensions=WIDTH, normalize=False)
+        assert_allclose(plain.embed("x", normalize=False), whole[:8], **CLOSE)
+        assert (plain.dimensions, plain.embed([]).shape) == (8, (0, 8))
+        assert plain.embed_tokens(["x"])[0].shape == (5, WIDTH)
+        assert plain.tokenize(["x"], role="document") == [[BOS, *b"d:x", EOS]]
+
+
+@pytest.mark.parametrize(("max_length", "kept"), [(None, 14), (512, 100), (8, 6)])
+def test_truncate_cuts_to_the_tuned_length_unless_a_length_is_given(tmp_path, max_length, kept):
+    path = write_bert(tmp_path / "m.gguf", metadata={"llamaloom.max_length": 16})
+    with ll.Embedder(path, max_length=max_length) as embedder:
+        assert embedder.tokenize(["x" * 100], truncate=True) == [[BOS, *b"x" * kept, EOS]]
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "query", "document"),
+    [
+        ("F16", "e5-small-v2", b"query: ", b"passage: "),
+        ("m", "Multilingual E5 Large", b"query: ", b"passage: "),
+        ("nomic-embed-text-v1.5.Q8_0", "", b"search_query: ", b"search_document: "),
+        ("m", "snowflake-arctic-embed-l-v2.0", b"query: ", b""),
+        ("m", "all-MiniLM-L6-v2", b"", b""),
+    ],
+)
+def test_a_role_gets_the_prefix_that_the_model_card_gives(tmp_path, file, name, query, document):
+    path = write_bert(tmp_path / f"{file}.gguf", metadata={"general.name": name})
+    with ll.Embedder(path) as embedder:
+        found = [embedder.tokenize(["x"], role=role) for role in ("query", "document", None)]
+    assert found == [[[BOS, *prefix, *b"x", EOS]] for prefix in (query, document, b"")]
+
+
+def test_a_text_past_the_limit_can_be_tokenized(embedder):
+    (tokens,) = embedder.tokenize(["x" * 2000])
+    assert tokens.count(ord("x")) == 2000
+    with pytest.raises(ll.ContextOverflowError):
+        embedder.embed([tokens])
+
+
 @pytest.mark.parametrize(
     ("texts", "options", "cause"),
     [

@@ -102,10 +102,18 @@ def test_a_model_with_no_head_or_no_clear_class_is_refused(files, tmp_path):
         ll.Reranker(write_bert(tmp_path / "m.gguf", labels=3))
 
 
-def test_a_file_without_its_pooler_gets_a_warning_at_the_callers_line(tmp_path):
-    with pytest.warns(UserWarning, match="lacks the pooler") as caught:
-        ll.Reranker(write_bert(tmp_path / "m.gguf", labels=1, pooler=False)).close()
-    assert caught[0].filename == __file__
+def test_a_file_without_its_pooler_is_refused_with_the_remedy(tmp_path):
+    with pytest.raises(ll.ModelError, match=r"lacks the pooler.*safetensors repository"):
+        ll.Reranker(write_bert(tmp_path / "m.gguf", labels=1, pooler=False))
+
+
+def test_a_pair_gets_the_default_prompt_and_is_cut_to_the_tuned_length(tmp_path, gate):
+    gate.opened.set()
+    metadata = {"llamaloom.default_prefix": "p:", "llamaloom.max_length": 16}
+    with ll.Reranker(write_bert(tmp_path / "m.gguf", labels=1, metadata=metadata)) as reranker:
+        reranker.rerank("q", ["d" * 30], truncate=True)
+        reranker.rerank("q", ["d" * 30])
+    assert gate.batches == [[pair(b"p:q", b"d" * count)[0]] for count in (10, 30)]
 
 
 def test_the_ms_marco_cross_encoder_matches_transformers():

@@ -15,6 +15,7 @@ from llamaloom.api.drivers.resource import AsyncResource
 from llamaloom.api.encoders.encoder import Encoder, EncoderFront, EncoderOptions, listed
 from llamaloom.api.model import AsyncModel, Model, Source
 from llamaloom.api.options import check_keywords
+from llamaloom.encoder.prefixes import own_prefixes
 from llamaloom.errors import ModelError
 from llamaloom.host.callers import stop_if_left
 from llamaloom.models.inspection import GGUFInfo
@@ -42,8 +43,8 @@ class _Shared(EncoderFront["Embedder"]):
 
     @property
     def dimensions(self) -> int:
-        """The numbers in a vector that is not cut."""
-        return self._inner._engine.width
+        """The numbers in a vector, unless a call asks for another count."""
+        return self._inner._dimensions or self._inner._engine.width
 
     @property
     def pooling(self) -> Pooling | None:
@@ -51,13 +52,14 @@ class _Shared(EncoderFront["Embedder"]):
         return self._inner._pooling
 
     def _width(self, dimensions: int | None) -> int:
-        if dimensions is None:
-            return self.dimensions
-        return checks.integer("dimensions", dimensions, 1, self.dimensions)
+        whole = self._inner._engine.width
+        return whole if dimensions is None else checks.integer("dimensions", dimensions, 1, whole)
 
-    def _tokenize(self, texts: Texts, role: Role, truncate: bool) -> Flow[list[list[int]]]:
+    def _tokenize(
+        self, texts: Texts, role: Role | None, truncate: bool, *, to_embed: bool = True
+    ) -> Flow[list[list[int]]]:
         embedder = self._open
-        prefix = embedder._prefixes[checks.one_of("role", role, get_args(Role))]
+        prefix = embedder._prefixes[checks.one_of("role", role, (*get_args(Role), None))]
         truncate = checks.truth("truncate", truncate)
 
         def frame() -> list[list[int]]:
@@ -66,27 +68,35 @@ class _Shared(EncoderFront["Embedder"]):
                 stop_if_left()
                 name = f"Text {index:,}" if len(items) > 1 else "The text"
                 framed.append(embedder._framer.single(item, prefix, truncate=truncate, name=name))
+                if to_embed:
+                    embedder._framer.check(framed[-1], name)
             return framed
 
         tokens: list[list[int]] = yield Blocking(frame, pure=True)
         return tokens
 
     def _embed(
-        self, texts: str | Texts, role: Role, normalize: bool, size: int | None, truncate: bool
+        self,
+        texts: str | Texts,
+        role: Role | None,
+        normalize: bool,
+        size: int | None,
+        truncate: bool,
     ) -> Flow[Floats]:
         if self.pooling is None:
             raise ModelError(
                 "The model does not pool its tokens.", remedy=f"{_CHOOSE} Or use embed_tokens."
             )
-        width, items = self._width(size), [texts] if isinstance(texts, str) else texts
+        width = self._width(self.dimensions if size is None else size)
+        items = [texts] if isinstance(texts, str) else texts
         tokens = yield from self._tokenize(items, role, truncate)
         vectors = yield from self._inner._compute(list(map(Piece, tokens)), self.pooling)
-        matrix = np.array(vectors, np.float32).reshape(len(vectors), self.dimensions)
+        matrix = np.array(vectors, np.float32).reshape(len(vectors), self._width(None))
         matrix = _finished(matrix, width, normalize)
         return matrix[0] if isinstance(texts, str) else matrix
 
     def _embed_tokens(
-        self, texts: Texts, role: Role, normalize: bool, size: int | None, truncate: bool
+        self, texts: Texts, role: Role | None, normalize: bool, size: int | None, truncate: bool
     ) -> Flow[list[Floats]]:
         width = self._width(size)
         tokens = yield from self._tokenize(texts, role, truncate)
@@ -97,8 +107,8 @@ class _Shared(EncoderFront["Embedder"]):
 class Embedder(_Shared, Encoder):
     """Embeds texts with an encoder or a decoder. Threads may share it, and then share batches.
 
-    `pooling` and the prefixes default to the model's own. `max_length` defaults to all that the
-    model can read; "tuned" is the length that an imported model was tuned for.
+    `pooling` and the prefixes default to the model's own. Without `max_length`, a text may be as
+    long as the model can read, and `truncate` cuts it to the length that the model was tuned for.
     """
 
     def __init__(
@@ -108,18 +118,20 @@ class Embedder(_Shared, Encoder):
         self._pooling: Pooling | None = None
         if "pooling" in given:
             self._pooling = checks.one_of("pooling", given["pooling"], get_args(Pooling))
-        self._prefixes = {
+        self._prefixes: dict[str | None, str] = {
             role: checks.text(name, given[name])
             for role in get_args(Role)
             if (name := f"{role}_prefix") in given
         }
+        if "document" in self._prefixes:
+            self._prefixes[None] = self._prefixes["document"]
         super().__init__("embedder", source, given)
 
     def embed(
         self,
         texts: str | Texts,
         *,
-        role: Role = "document",
+        role: Role | None = None,
         normalize: bool = True,
         dimensions: int | None = None,
         truncate: bool = False,
@@ -136,7 +148,7 @@ class Embedder(_Shared, Encoder):
         self,
         texts: Texts,
         *,
-        role: Role = "document",
+        role: Role | None = None,
         normalize: bool = False,
         dimensions: int | None = None,
         truncate: bool = False,
@@ -145,17 +157,18 @@ class Embedder(_Shared, Encoder):
         return run(self._embed_tokens(texts, role, normalize, dimensions, truncate))
 
     def tokenize(
-        self, texts: Texts, *, role: Role = "document", truncate: bool = False
+        self, texts: Texts, *, role: Role | None = None, truncate: bool = False
     ) -> list[list[int]]:
         """The tokens that the model reads for each text, with its prefix and its end tokens.
 
-        Embedding these gives the same vectors as embedding the texts.
+        Embedding these gives the same vectors as embedding the texts. A text may be of any length.
         """
-        return run(self._tokenize(texts, role, truncate))
+        return run(self._tokenize(texts, role, truncate, to_embed=False))
 
     def _prepare(self, info: GGUFInfo) -> None:
-        for role in get_args(Role):
-            self._prefixes.setdefault(role, str(info.metadata.get(f"llamaloom.{role}_prefix", "")))
+        self._prefixes = own_prefixes(info.metadata, info.paths[0].name) | self._prefixes
+        width = info.metadata.get("llamaloom.dimensions")
+        self._dimensions = width if type(width) is int and width > 0 else None
         if self._pooling is not None:
             return
         if info.tensor("cls.output.weight") or info.get("pooling_type") == 4:
@@ -181,7 +194,7 @@ class AsyncEmbedder(_Shared, AsyncResource[Embedder]):
         self,
         texts: str | Texts,
         *,
-        role: Role = "document",
+        role: Role | None = None,
         normalize: bool = True,
         dimensions: int | None = None,
         truncate: bool = False,
@@ -193,7 +206,7 @@ class AsyncEmbedder(_Shared, AsyncResource[Embedder]):
         self,
         texts: Texts,
         *,
-        role: Role = "document",
+        role: Role | None = None,
         normalize: bool = False,
         dimensions: int | None = None,
         truncate: bool = False,
@@ -202,10 +215,10 @@ class AsyncEmbedder(_Shared, AsyncResource[Embedder]):
         return await run_async(self._embed_tokens(texts, role, normalize, dimensions, truncate))
 
     async def tokenize(
-        self, texts: Texts, *, role: Role = "document", truncate: bool = False
+        self, texts: Texts, *, role: Role | None = None, truncate: bool = False
     ) -> list[list[int]]:
         """The tokens that the model reads for each text, with its prefix and its end tokens."""
-        return await run_async(self._tokenize(texts, role, truncate))
+        return await run_async(self._tokenize(texts, role, truncate, to_embed=False))
 
 
 def _finished(rows: Floats, width: int, normalize: bool) -> Floats:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -107,16 +106,16 @@ class Reranker(_Shared, Encoder):
         self._class = _relevant_class(labels, self._label)
         self._gives_probabilities = info.architecture in _GIVE_PROBABILITIES
         if info.architecture == "bert" and not pooler:
-            warnings.warn(
+            raise ModelError(
                 f"{info.paths[0].name} lacks the pooler (cls.weight) that its classifier was "
-                "trained on, so its scores are unreliable. Name the model's safetensors "
-                "repository or folder instead, which llamaloom imports whole.",
-                stacklevel=4,
+                "trained on, so its scores would be wrong.",
+                remedy="Name its safetensors repository or folder, which is imported whole.",
             )
+        self._prefix = str(info.metadata.get("llamaloom.default_prefix", ""))
 
     def _pairs(self, query: str, documents: Iterable[str], truncate: bool) -> list[Piece]:
         items, pairs = listed("documents", documents), []
-        asked = self._framer.query(query)
+        asked = self._framer.query(query, self._prefix)
         for index, document in enumerate(items):
             stop_if_left()
             name = f"Document {index:,}" if len(items) > 1 else "The document"

@@ -26,7 +26,7 @@ class _EmbeddingBody(Body):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
 
-    input_type: Literal["document", "query"] = "document"
+    input_type: Literal["document", "query"] | None = None
     truncate: bool = False
 
     refused = {  # noqa: RUF012
