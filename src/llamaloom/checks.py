@@ -6,6 +6,7 @@ import dataclasses
 import math
 import operator
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Integral, Real
 from pathlib import Path
@@ -14,6 +15,8 @@ from typing import Any, TypeVar
 from llamaloom.errors import InputError
 
 _T = TypeVar("_T")
+# Surrogates from U+DC80 to U+DCFF stand for the bytes of a file name that is not UTF-8.
+_NEVER_IN_A_PATH = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
 
 
 def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
@@ -92,9 +95,14 @@ def text(name: str, value: Any, what: str = "text") -> str:
 
 def path(value: Any) -> Path:
     """A path that the system can be asked about."""
-    if not isinstance(value, str | os.PathLike) or "\0" in (name := os.fsdecode(value)) or not name:
+    if not isinstance(value, str | os.PathLike) or not is_path(name := os.fsdecode(value)):
         raise InputError(f"Expected the path of a file, not {value!r:.80}.")
     return Path(name).absolute()
+
+
+def is_path(name: str) -> bool:
+    """Whether a file could have that name."""
+    return bool(name) and not _NEVER_IN_A_PATH.search(name)
 
 
 def option(default: Any, check: Callable[..., Any], *limits: Any) -> Any:

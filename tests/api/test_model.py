@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 import llamaloom as ll
@@ -96,3 +98,22 @@ def test_kernels_can_be_turned_off_wherever_a_model_is_loaded(tiny_paths):
             ll.Embedder(llm.model, kernels=False)
     with pytest.raises(ll.InputError, match="kernels must be"):
         ll.Model(path, kernels="no")
+
+
+@pytest.mark.parametrize("name", ["\ud800", "a\0b"])
+def test_a_name_that_no_file_can_have_is_an_input_error(tiny_paths, name):
+    with ll.LLM(tiny_paths["attention"], threads=1) as llm, llm.model.context() as context:
+        sequence, talk = context.sequence(), llm.conversation()
+        uses = [
+            *(ll.Model, ll.Embedder, llm.model.adapter),
+            *(sequence.save, sequence.load, talk.save, talk.load),
+            lambda path: llm.chat("Hi", lora=[path]),
+            *(
+                lambda path, key=key: ll.LLM(llm.model, **{key: path})
+                for key in ("lora", "draft", "projector")
+            ),
+        ]
+        for use in uses:
+            for path in (name, Path(name)):
+                with pytest.raises(ll.InputError):
+                    use(path)

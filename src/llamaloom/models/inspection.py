@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from llamaloom import checks
 from llamaloom.errors import ModelError
 from llamaloom.host.files import cache_root, stamp, written_atomically
 from llamaloom.models.header import TOKENS, Header, TensorInfo, read_header
@@ -98,7 +99,7 @@ def read_gguf(path: str | os.PathLike[str]) -> GGUFInfo:
 
     Raises `ModelError` with the cause if a file is missing, cut short, damaged or no GGUF.
     """
-    given = Path(path).absolute()
+    given = checks.path(path)
     header = read_header(given)
     paths = _shard_paths(given, header)
     headers = [header if each == given else read_header(each) for each in paths]
