@@ -185,7 +185,11 @@ JOBS = {
     "long": Entry(_long, "tokens", (_SERVER,)),
     "conversations": Entry(_conversations, "tokens", (_SERVER,)),
     "images": Entry(
-        _images, "tokens", (_SERVER,), others=("llamaloom-stock", _HTTP, _DEFAULTS), model=VIEWER
+        _images,
+        "tokens",
+        (_SERVER,),
+        others=("llamaloom-stock", _HTTP, _DEFAULTS),
+        model=f"{VIEWER}:Q8_0",
     ),
     "score": Entry(_score, "questions", ("Llama",), others=()),
     "embed": Entry(

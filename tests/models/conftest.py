@@ -9,8 +9,11 @@ from tests.support.tiny_models import write_model
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    """An empty cache, and the folder of its layout."""
+    """An empty cache, and the folder of its layout. Other tools' caches are empty too."""
     monkeypatch.setenv("LLAMALOOM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hf" / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf" / "hub"))
+    monkeypatch.delenv("LLAMA_CACHE", raising=False)
     return tmp_path / "cache" / "v1"
 
 

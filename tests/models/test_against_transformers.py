@@ -119,6 +119,15 @@ def test_log_probabilities_match(cache, tmp_path, name):
     assert difference(model, f"{tmp_path / 'm'}:F16").max() < 0.02
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma 3", "gpt2"])
+def test_a_head_of_its_own_is_used_though_the_config_ties_it(cache, tmp_path, name):
+    family, settings = DECODERS[name]
+    build(tmp_path / "m", "ForCausalLM", family, {**settings, "tie_word_embeddings": False})
+    edit_json(tmp_path / "m/config.json", tie_word_embeddings=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "m").requires_grad_(False)
+    assert difference(model, f"{tmp_path / 'm'}:F16").max() < 0.02
+
+
 @pytest.mark.parametrize(
     ("kind", "mean_error"),
     [

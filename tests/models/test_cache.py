@@ -55,11 +55,12 @@ def test_a_version_1_cache_opens_with_no_network(hub, cache, gguf_bytes):
     assert hub.requests == []
 
 
-def test_what_is_written_is_version_1(hub, cache, folder):
+def test_what_is_written_is_version_2(hub, cache, folder):
     hub.add_folder("Org/Repo", folder)
     assert resolve("Org/Repo") == cache / "hub/org/repo/imported/Q8_0.gguf"
     assert json.loads((cache / "hub/org/repo/entry.json").read_text()) == {
-        "version": 1,
+        "version": 2,
+        "checked": {"Q8_0": True, "default": True},
         "source": "Org/Repo",
         "gguf_files": [],
         "default_type": "Q8_0",

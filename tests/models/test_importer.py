@@ -103,6 +103,22 @@ def test_an_embedding_model_keeps_its_pooling_length_and_prefixes(folder):
     assert [info.metadata[f"llamaloom.{key}"] for key in keys] == [128, "query: ", "passage: "]
 
 
+def test_an_embedding_model_keeps_its_default_prompt_and_width(folder):
+    add_pooling(folder)
+    settings = {"prompts": {"sts": "s: "}, "default_prompt_name": "sts", "truncate_dim": 16}
+    edit_json(folder / "config_sentence_transformers.json", **settings)
+    metadata = imported(folder).metadata
+    assert (metadata["llamaloom.default_prefix"], metadata["llamaloom.dimensions"]) == ("s: ", 16)
+
+
+def test_either_of_two_tied_tensors_gives_the_same_model(folder):
+    expected, name = resolve(folder).read_bytes(), "model.embed_tokens.weight"
+    edit_weights(folder, {"lm_head.weight": load_file(folder / "model.safetensors")[name]})
+    assert resolve(folder).read_bytes() == expected
+    edit_weights(folder, {name: None})
+    assert resolve(folder).read_bytes() == expected
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_by_a_windows_editor_give_the_same_model(folder, encoding):
     expected = resolve(folder).read_bytes()

@@ -44,6 +44,9 @@ def saved(cache, tmp_path, files):
         (["a-Q8_0", "b-Q8_0", "a.mmproj-f16", "b.mmproj-f16"], "a.mmproj-f16"),
         (["a-it-Q8_0", "mmproj-a", "mmproj-a-it"], "mmproj-a-it"),
         (["a-Q8_0", "mtp-a-Q8_0", "mmproj-model-f16"], "mmproj-model-f16"),
+        (["a-UD-Q4_K_M", "imatrix_unsloth", "mmproj-F16"], "mmproj-F16"),
+        (["a-Q8_0", "a-MXFP4_MOE", "a-NVFP4", "a-Q4_0-imat", "mmproj-F16"], "mmproj-F16"),
+        (["a-MXFP4_MOE", "a-Q8_0", "mmproj-F16"], "mmproj-F16"),
         (["a-Q8_0", "b-Q8_0", "mmproj-b-f16"], None),
         (["a-Q8_0", "._mmproj-F16"], None),
     ],
@@ -80,6 +83,12 @@ def test_a_repositorys_projector_is_fetched_when_first_needed_and_once(hub, file
     hub.requests.clear()
     assert find_projector("o/r") == find_projector("o/r/Q4_K_M/a-Q4_K_M.gguf") == path
     assert hub.requests == []
+
+
+def test_a_repository_of_unsloths_gives_its_dynamic_model_and_its_projector(hub, files):
+    models = ("a-Q4_0", "a-UD-Q4_K_M", "a-UD-Q4_K_XL", "a-MXFP4_MOE")
+    hub.repos["o/r"] = files(*models, "imatrix_unsloth", "mmproj-F16")
+    assert (resolve("o/r").stem, find_projector("o/r").stem) == ("a-UD-Q4_K_M", "mmproj-F16")
 
 
 def test_another_repositorys_projector_can_be_named(hub, files):

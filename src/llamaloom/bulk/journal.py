@@ -142,6 +142,11 @@ class Journal:
             for _, record in heapq.merge(*runs, key=lambda pair: pair[1]["index"]):
                 yield record
 
+    def settings_at_start(self) -> dict[str, Any]:
+        """Those with which the job began, if it is being resumed."""
+        settings = self.recalled("settings") if self._resuming else None
+        return settings if isinstance(settings, dict) else {}
+
     def recalled(self, key: str) -> Any:
         """What the job's file has under `key`, or None."""
         return (self._saved_job() or {}).get(key)

@@ -17,7 +17,7 @@ from llamaloom.cli import rowjobs
 from llamaloom.cli.constraints import constraint_keywords, constraint_options
 from llamaloom.cli.progress import progress_bars
 from llamaloom.errors import InputError
-from llamaloom.models.inspection import fingerprint, read_gguf
+from llamaloom.models.renewal import model_of_job
 from llamaloom.runtime.sources import resolve
 
 _Work = Callable[[Iterator[Row]], Iterator[Record]]
@@ -60,7 +60,7 @@ def command(**options: Any) -> None:
     source = rowjobs.open_source(options, task.columns)
     with rowjobs.open_sink(options, source, task.answers) as sink:
         source, survey = rowjobs.surveyed(source, sink, options["limit"])
-        with engines(task, options) as (model, work):
+        with engines(task, options, rowjobs.begun_with(sink).get("model")) as (model, work):
             settings = task.settings(model)
             if task.images and options["projector"]:
                 settings["projector"] = options["projector"]
@@ -69,16 +69,20 @@ def command(**options: Any) -> None:
 
 
 @contextmanager
-def _in_process(task: Task, options: dict[str, Any]) -> Iterator[tuple[str, _Work]]:
+def _in_process(task: Task, options: dict[str, Any], begun: object) -> Iterator[tuple[str, _Work]]:
     with progress_bars() as on_progress:
-        llm = ll.LLM(options["source"], on_progress=on_progress, **shared.engine_keywords(options))
+        path = resolve(options["source"], on_progress=on_progress)
+        file, model = model_of_job(path, begun)
+        # A repository's projector is found by the source's name.
+        source = options["source"] if file == path else file
+        llm = ll.LLM(source, on_progress=on_progress, **shared.engine_keywords(options))
     with llm:
         task.check(llm)
-        yield fingerprint(read_gguf(llm.model.info.path)), partial(task.answer, llm)
+        yield model, partial(task.answer, llm)
 
 
 @contextmanager
-def _on_ray(task: Task, options: dict[str, Any]) -> Iterator[tuple[str, _Work]]:
+def _on_ray(task: Task, options: dict[str, Any], begun: object) -> Iterator[tuple[str, _Work]]:
     from llamaloom.integrations.ray.connection import LOCAL, connected
 
     if options["ray"] == LOCAL:
@@ -89,7 +93,7 @@ def _on_ray(task: Task, options: dict[str, Any]) -> Iterator[tuple[str, _Work]]:
         from llamaloom.integrations.ray.job import RayJob
 
         engine = shared.engine_keywords(options)
-        job = RayJob(task, options["source"], engine, workers=options["workers"])
+        job = RayJob(task, options["source"], engine, workers=options["workers"], begun=begun)
         if not options["quiet"]:
             click.echo(job.pool, err=True)
         yield job.model, job.answer

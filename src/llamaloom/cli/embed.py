@@ -15,7 +15,8 @@ from llamaloom.bulk.sinks import Matrix
 from llamaloom.cli import rowjobs
 from llamaloom.cli.options import check_text
 from llamaloom.cli.progress import progress_bars
-from llamaloom.models.inspection import fingerprint, read_gguf
+from llamaloom.models.inspection import GGUFInfo, read_gguf
+from llamaloom.models.renewal import model_of_job
 from llamaloom.runtime.sources import resolve
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -31,9 +32,7 @@ _SETTINGS = (*_PER_CALL, "column", "pooling", "prefix", "max_length")
 @click.option(
     "--role",
     type=click.Choice(["document", "query"]),
-    default="document",
-    show_default=True,
-    help="Which of the model's prefixes the texts get.",
+    help="Which of the model's prefixes the texts get. Without it, they get its default one.",
 )
 @click.option("--prefix", help="Put this before each text, in place of the model's prefix.")
 @click.option(
@@ -57,8 +56,17 @@ def command(**options: Any) -> None:
         else:
             sink = stack.enter_context(rowjobs.open_sink(options, source, _ANSWERS))
         source, survey = rowjobs.surveyed(source, None if npy else sink, options["limit"])
+        begun = rowjobs.begun_with(None if npy else sink)
+        # Jobs of release 0.1 recorded no width.
+        released = bool(begun) and "width" not in begun
+        if released:
+            options["role"] = options["role"] or "document"
+        settings = {name: options[name] for name in _SETTINGS}
         with progress_bars() as on_progress:
             path = resolve(options["source"], on_progress=on_progress)
+            path, settings["model"] = model_of_job(path, begun.get("model"))
+            if released:
+                options |= _released_defaults(options, read_gguf(path))
             embedder = ll.Embedder(
                 path,
                 pooling=options["pooling"],
@@ -70,6 +78,8 @@ def command(**options: Any) -> None:
         stack.enter_context(embedder)
         keywords = {name: options[name] for name in _PER_CALL}
         width = embedder.embed([], **keywords).shape[1]
+        if not released:
+            settings["width"] = width
         if npy:
             sink = matrix = Matrix(stack.enter_context(temporary.open("wb")), width)
 
@@ -77,13 +87,22 @@ def command(**options: Any) -> None:
             vectors = embedder.embed(texts, **keywords)
             return [{"embedding": row if npy else _shortest(row)} for row in vectors]
 
-        settings = {name: options[name] for name in _SETTINGS}
-        settings["model"] = fingerprint(read_gguf(path))
         work = partial(encode_rows, column=options["column"], encode=encode)
         meter = rowjobs.run_job(source, survey, work, sink, settings, options)
         if npy:
             matrix.finish()
     rowjobs.conclude(meter)
+
+
+def _released_defaults(options: dict[str, Any], info: GGUFInfo) -> dict[str, Any]:
+    """What release 0.1 took for the options that are left out, so that a job's vectors agree."""
+    defaults = {
+        "prefix": info.metadata.get(f"llamaloom.{options['role']}_prefix", ""),
+        "max_length": info.get("context_length"),
+    }
+    if "llamaloom.dimensions" in info.metadata:
+        defaults["dimensions"] = info.get("embedding_length")
+    return {name: value for name, value in defaults.items() if options[name] is None}
 
 
 def _shortest(vector: Any) -> list[float]:

@@ -154,6 +154,11 @@ def open_sink(options: Mapping[str, Any], source: Source, answers: Answers) -> I
             yield Stream(stream)
 
 
+def begun_with(sink: Sink | None) -> dict[str, Any]:
+    """The settings of the job that is being resumed, or none."""
+    return sink.settings_at_start() if isinstance(sink, Journal) else {}
+
+
 def _journal(path: Path, mode: Mode, source: Source, answers: Answers) -> Journal:
     if not names_table(path) and path.suffix.lower() not in _OTHER_WORKBOOKS:
         return Journal(path, mode, sources=[source.status])

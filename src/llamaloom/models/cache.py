@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +14,11 @@ from typing import Any
 
 from llamaloom.errors import ModelError
 from llamaloom.host.files import cache_root, written_atomically
+from llamaloom.models.other_caches import snapshots
 from llamaloom.models.progress import OnProgress, Progress
 from llamaloom.models.shards import shard_names
 from llamaloom.models.sources import (
+    HubSource,
     choose_gguf,
     gguf_models,
     imported_projector,
@@ -27,8 +29,10 @@ from llamaloom.models.sources import (
     usual_gguf,
 )
 
-_VERSION = 1
+# Version 1 has neither "checked" nor "replaces".
+_VERSION = 2
 _FIELDS = {"source": str, "gguf_files": list, "default_type": str, "stamp": str}
+_FIELDS |= {"checked": dict, "replaces": dict}
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,7 @@ class Entry:
             record = json.loads((self.folder / "entry.json").read_bytes())
         except (OSError, ValueError):
             return {}
-        if not isinstance(record, dict) or record.get("version") != _VERSION:
+        if not isinstance(record, dict) or record.get("version") not in (1, _VERSION):
             return {}
         return {key: value for key, value in record.items() if type(value) is _FIELDS.get(key)}
 
@@ -93,17 +97,11 @@ class Entry:
     def find(self, file: str | None, kind: str | None) -> Path | None:
         """The first shard of the model that is asked for, if all of it is here."""
         record = self.record()
-        if file is None:
-            choice = kind or record.get("default_type")
-            if choice and self.imported(choice).is_file():
-                return self.imported(choice)
-            names = record.get("gguf_files", [])
-            # The first release chose among the usual types only, and what it fetched still opens.
-            if kind is None and (usual := usual_gguf(names)) and (path := self.find(usual, None)):
-                return path
-            file = choose_gguf(record.get("source", ""), names, kind)
-        paths = [self.downloaded(name) for name in shard_names(file)] if file else []
-        return paths[0] if paths and all(map(os.path.isfile, paths)) else None
+        choice = kind or record.get("default_type")
+        if file is None and choice and self.imported(choice).is_file():
+            return self.imported(choice)
+        source = HubSource(record.get("source", ""), file, kind)
+        return find_gguf(self.downloaded(""), source, record.get("gguf_files", []))
 
     def models(self) -> list[CachedModel]:
         """What the entry holds."""
@@ -159,6 +157,20 @@ class Entry:
             lock.release()
 
 
+def find_gguf(folder: Path, source: HubSource, names: Collection[str]) -> Path | None:
+    """The first shard of the one of `names` that `source` stands for, if `folder` has all of it."""
+
+    def whole(file: str | None) -> Path | None:
+        paths = [folder / name for name in shard_names(file)] if file else []
+        return paths[0] if paths and all(map(os.path.isfile, paths)) else None
+
+    if source.file:
+        return whole(source.file)
+    # The first release chose among the usual types only, and what it fetched still opens.
+    usual = None if source.type else whole(usual_gguf(names))
+    return usual or whole(choose_gguf(source.repo, names, source.type))
+
+
 def cached_models() -> list[CachedModel]:
     """Everything in the cache."""
     root = cache_root()
@@ -179,8 +191,8 @@ def remove(source: str, on_progress: OnProgress) -> list[tuple[str, int]]:
         if file or kind:
             first = entry.downloaded(shard_names(file)[0]) if file else entry.find(None, kind)
             doomed = [model for model in models if first in model.paths]
-            if not doomed:
-                raise _not_cached(source)
+        if not doomed and (file or kind or _held_by_others(source)):
+            raise _not_cached(source)
         removed = [(model.source, model.size) for model in doomed]
         if doomed == models:
             shutil.rmtree(entry.folder)
@@ -203,5 +215,15 @@ def _entry_of(source: str) -> tuple[Entry, str | None, str | None]:
     return Entry.for_repo(hub.repo), hub.file, hub.type
 
 
+def _held_by_others(source: str) -> list[Path]:
+    hub = parse_hub(source)
+    return snapshots(hub.repo) if hub else []
+
+
 def _not_cached(source: str) -> ModelError:
+    if held := _held_by_others(source):
+        return ModelError(
+            f"{source} is not in the cache. The files in {held[0]} were fetched by another tool.",
+            remedy="Remove those with `hf cache rm`.",
+        )
     return ModelError(f"{source} is not in the cache. `llamaloom list` shows what is.")

@@ -8,21 +8,25 @@ import json
 import os
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 from llamaloom.errors import ModelError
 from llamaloom.host.files import cache_root, stamp
-from llamaloom.models.cache import Entry
+from llamaloom.models.cache import Entry, find_gguf
 from llamaloom.models.header import read_header
-from llamaloom.models.importer.checkpoint import Checkpoint, describing_files, has_weights
+from llamaloom.models.importer.checkpoint import has_weights
 from llamaloom.models.importer.types import Quantize, check_import_type
+from llamaloom.models.importing import HubOrigin, Importer, Origin
+from llamaloom.models.other_caches import files_in, snapshots
 from llamaloom.models.progress import OnProgress
 from llamaloom.models.shards import shard_names
 from llamaloom.models.sources import (
     HubSource,
     LocalSource,
     choose_gguf,
+    gguf_projectors,
     is_plain_path,
     no_model_error,
 )
@@ -36,11 +40,12 @@ _DISK_REMEDIES = {
 
 def fetch(source: LocalSource | HubSource, *, quantize: Quantize, on_progress: OnProgress) -> Path:
     """The first shard of the source's GGUF."""
+    importer = Importer(quantize, on_progress)
     with _disk_errors():
         if isinstance(source, HubSource):
-            return _from_hub(source, quantize, on_progress)
+            return _from_hub(source, importer)
         if source.path.is_dir():
-            return _from_folder(source, quantize, on_progress)
+            return _from_folder(source, importer)
     first = source.path.with_name(shard_names(source.path.name)[0])
     return first if os.path.exists(first) else source.path
 
@@ -49,19 +54,25 @@ def gguf_names(repo: str, on_progress: OnProgress) -> list[str]:
     """The repository's GGUF files, as the cache remembers them if it does."""
     entry = Entry.for_repo(repo)
     if "gguf_files" not in entry.record():
-        with _disk_errors(), entry.locked(repo, on_progress):
-            _list(entry, repo)
+        try:
+            with _disk_errors(), entry.locked(repo, on_progress):
+                _list(entry, repo)
+        except ModelError:
+            held = [name for snapshot in snapshots(repo) for name in files_in(snapshot)]
+            if not gguf_projectors(held):
+                raise
+            return held
     names = entry.record()["gguf_files"]
     return [name for name in names if isinstance(name, str) and is_plain_path(name)]
 
 
 def fetch_file(repo: str, file: str, on_progress: OnProgress) -> Path:
     """One GGUF of a repository."""
-    entry = Entry.for_repo(repo)
-    if path := entry.find(file, None):
+    entry, source = Entry.for_repo(repo), HubSource(repo, file)
+    if path := _on_disk(entry, source):
         return path
     with _disk_errors(), entry.locked(repo, on_progress):
-        return entry.find(file, None) or _download_gguf(
+        return _on_disk(entry, source) or _download_gguf(
             entry, repo, shard_names(file), _list(entry, repo), on_progress
         )
 
@@ -93,22 +104,55 @@ def _list(entry: Entry, repo: str) -> list[str]:
     return names
 
 
-def _from_hub(source: HubSource, quantize: Quantize, on_progress: OnProgress) -> Path:
-    entry = Entry.for_repo(source.repo)
+def _on_disk(entry: Entry, source: HubSource) -> Path | None:
+    """The model in our cache, or else where another tool has put it."""
     if path := entry.find(source.file, source.type):
         return path
-    with entry.locked(source.repo, on_progress):
+    for snapshot in snapshots(source.repo):
+        # Only the repository's whole list can tell which file a name with no type stands for.
+        names = entry.record().get("gguf_files", files_in(snapshot) if source.type else [])
+        if path := find_gguf(snapshot, source, names):
+            return path
+    return None
+
+
+def _from_hub(source: HubSource, importer: Importer) -> Path:
+    entry, repo, on_progress = Entry.for_repo(source.repo), source.repo, importer.on_progress
+    if path := _on_disk(entry, source):
+        reach = partial(HubOrigin.reach, repo, entry, on_progress)
+        return importer.renewed(entry, path, source.type, reach)
+    with entry.locked(repo, on_progress):
         # Whoever held the lock may have done the work.
-        if path := entry.find(source.file, source.type):
+        if path := _on_disk(entry, source):
             return path
-        names = _list(entry, source.repo)
-        if path := entry.find(source.file, source.type):
+        try:
+            names = _list(entry, repo)
+        except ModelError:
+            if path := _without_hub(entry, source, importer):
+                return path
+            raise
+        if path := _on_disk(entry, source):
             return path
-        file = source.file or choose_gguf(source.repo, names, source.type)
+        file = source.file or choose_gguf(repo, names, source.type)
         if file:
-            return _download_gguf(entry, source.repo, shard_names(file), names, on_progress)
-        _require_weights(source.repo, names, source.type)
-        return _import_from_hub(entry, source, names, quantize, on_progress)
+            return _download_gguf(entry, repo, shard_names(file), names, on_progress)
+        _require_weights(repo, names, source.type)
+        with closing(HubOrigin(repo, names, entry, on_progress)) as origin:
+            return importer.make(entry, origin, source.type)
+
+
+def _without_hub(entry: Entry, source: HubSource, importer: Importer) -> Path | None:
+    """The best that can be had from what other tools have fetched."""
+    for snapshot in snapshots(source.repo):
+        files = files_in(snapshot)
+        if path := find_gguf(snapshot, source, files):
+            return path
+        if not source.file and has_weights(files):
+            check_import_type(source.repo, source.type)
+            entry.update(source=source.repo)
+            # A tool may have fetched only the files that it reads, so the hub has the last word.
+            return importer.make(entry, Origin(source.repo, files), source.type, checked=False)
+    return None
 
 
 def _download_gguf(
@@ -134,66 +178,40 @@ def _download_gguf(
     return entry.downloaded(shards[0])
 
 
-def _import_from_hub(
-    entry: Entry, source: HubSource, names: list[str], quantize: Quantize, on_progress: OnProgress
-) -> Path:
-    from llamaloom.models import hub
-    from llamaloom.models.importer.plan import plan_import
-    from llamaloom.models.importer.writer import write_model
-
-    files = hub.download(source.repo, describing_files(names), entry.partial, on_progress)
-    try:
-        plan = plan_import(Checkpoint(source.repo, files))
-        entry.update(default_type=plan.default_type)
-        kind = source.type or plan.default_type
-        if not entry.imported(kind).is_file():
-            shards = plan.checkpoint.weight_files(names)
-            weights = hub.download(source.repo, shards, entry.partial, on_progress)
-            target = entry.imported(kind)
-            write_model(plan, weights, target, kind, quantize=quantize, on_progress=on_progress)
-            files |= weights
-    finally:
-        # After a failure the weights stay, so that the next try need not download them.
-        for path in files.values():
-            path.unlink()
-    return entry.imported(kind)
-
-
-def _from_folder(source: LocalSource, quantize: Quantize, on_progress: OnProgress) -> Path:
+def _from_folder(source: LocalSource, importer: Importer) -> Path:
     folder = source.path.resolve()
     names = folder_names(folder)
     if file := choose_gguf(str(source.path), names, source.type):
         return source.path / file
-    _require_weights(str(source.path), names, source.type)
-    checkpoint = Checkpoint(str(folder), {name: folder / name for name in describing_files(names)})
-    weights = {name: folder / name for name in checkpoint.weight_files(names)}
-    stamps = {name: stamp(path) for name, path in {**checkpoint.files, **weights}.items()}
+    entry = Entry.for_folder(folder)
+    kept = source.type and entry.find(None, source.type)
+    _require_weights(str(source.path), names, None if kept else source.type)
+    origin = Origin(str(folder), {name: folder / name for name in names})
+    checkpoint = origin.checkpoint
+    stamps = {name: stamp(path) for name, path in {**checkpoint.files, **origin.weights()}.items()}
     with checkpoint.reading("config.json"):
         if checkpoint.json("config.json").get("is_causal") is False:
             # The first release imported these as causal, and such a file must not be taken again.
             stamps["is_causal"] = "false"
     version = hashlib.sha256(json.dumps(stamps, sort_keys=True).encode()).hexdigest()
-    entry = Entry.for_folder(folder)
 
     def current() -> Path | None:
         return entry.find(None, source.type) if entry.record().get("stamp") == version else None
 
     if path := current():
-        return path
-    from llamaloom.models.importer.plan import plan_import
-    from llamaloom.models.importer.writer import write_model
-
-    with entry.locked(checkpoint.name, on_progress):
+        return importer.renewed(entry, path, source.type, lambda: origin)
+    check_import_type(str(source.path), source.type)
+    with entry.locked(checkpoint.name, importer.on_progress):
         if path := current():
             return path
-        plan = plan_import(checkpoint)
-        kind = source.type or plan.default_type
-        target = entry.imported(kind)
-        if entry.record().get("stamp") != version and target.parent.exists():
-            shutil.rmtree(target.parent)
-        entry.update(source=checkpoint.name, default_type=plan.default_type, stamp=version)
-        write_model(plan, weights, target, kind, quantize=quantize, on_progress=on_progress)
-        return target
+        # A folder that is refused keeps its last import.
+        default = origin.plan.default_type
+        if entry.record().get("stamp") != version:
+            if (imports := entry.imported(default).parent).exists():
+                shutil.rmtree(imports)
+            fresh: dict[str, object] = {"default_type": default, "checked": {}, "replaces": {}}
+            entry.update(source=checkpoint.name, stamp=version, **fresh)
+        return importer.make(entry, origin, source.type)
 
 
 def _require_weights(owner: str, names: Collection[str], kind: str | None) -> None:

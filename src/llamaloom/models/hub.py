@@ -7,6 +7,7 @@ partial file when the process ends, so the transfer is done here wherever plain 
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import re
 import time
@@ -22,12 +23,15 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 from llamaloom.errors import ModelError
 from llamaloom.host.files import require_space
 from llamaloom.models.hub_transfer import transfer
+from llamaloom.models.other_caches import copy_of
 from llamaloom.models.progress import OnProgress, Progress
 from llamaloom.models.sources import is_plain_path
 
 # Seconds to wait before each further try. A try that brings new bytes starts the count again.
 RETRY_WAITS = (0.5, 2.0, 5.0)
 _SHA256 = re.compile(r"[0-9a-f]{64}")
+# The limit of the safetensors format.
+_LONGEST_HEADER = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -54,12 +58,17 @@ def list_files(repo: str) -> list[str]:
 
 
 def download(
-    repo: str, names: Iterable[str], folder: Path, on_progress: OnProgress
+    repo: str, names: Iterable[str], folder: Path, on_progress: OnProgress, *, borrow: bool = False
 ) -> dict[str, Path]:
-    """Bring the named files into `folder`, whole and checked, and say where each one lies."""
+    """Bring the named files into `folder`, whole and checked, and say where each one lies.
+
+    With `borrow`, one that another tool's cache has is left there.
+    """
     remotes = [_describe(repo, name) for name in names]
     if len({remote.commit for remote in remotes}) > 1:
         raise ModelError(f"{repo} changed while it was being read.", remedy="Try again.")
+    borrowed = {remote.name: path for remote in remotes if borrow and (path := _copy(repo, remote))}
+    remotes = [remote for remote in remotes if remote.name not in borrowed]
     folder.mkdir(parents=True, exist_ok=True)
     paths = {remote.name: _place(folder, remote) for remote in remotes}
     total = sum(remote.size for remote in remotes)
@@ -75,7 +84,26 @@ def download(
             where = {"revision": remote.commit, "endpoint": _endpoint()}
             transfer(repo, remote.name, paths[remote.name], report, **where)
         _fetch(repo, remote, paths[remote.name], report)
-    return paths
+    return paths | borrowed
+
+
+def tensor_names(repo: str, name: str) -> list[str]:
+    """Those in a safetensors file, of which only the header is fetched."""
+    start = bytearray()
+    try:
+        with closing(_transfer(repo, _describe(repo, name), 0)) as blocks:
+            for block in blocks:
+                start += block
+                end = 8 + min(int.from_bytes(start[:8], "little"), _LONGEST_HEADER)
+                if len(start) >= end:
+                    return list(json.loads(start[8:end]))
+        raise _Interrupted("the server sent too little")
+    except (_Interrupted, ValueError, TypeError) as error:
+        raise ModelError(f"The header of {repo}/{name} could not be read: {error}.") from error
+
+
+def _copy(repo: str, remote: _Remote) -> Path | None:
+    return copy_of(repo, remote.name, commit=remote.commit, etag=remote.etag, size=remote.size)
 
 
 def _endpoint() -> str:

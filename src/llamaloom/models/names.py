@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llamaloom.errors import ModelError
+from llamaloom.models import renewal
 from llamaloom.models.cache import Entry, cached_models
 from llamaloom.models.sources import (
     HubSource,
@@ -44,6 +45,12 @@ class CachedName:
     def shortest(self) -> str:
         """The shortest source that opens it."""
         return self.owner if self.default else self.source
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether it is an import that has yet to be compared with its source."""
+        entry = Entry(self.path.parent.parent)
+        return renewal.in_doubt(entry, self.path, None if self.default else self.path.stem)
 
     def public(self, source: str) -> str:
         """One of its sources, without the folders above a local one."""

@@ -16,6 +16,7 @@ from llamaloom.models.progress import OnProgress
 from llamaloom.models.sources import (
     HubSource,
     LocalSource,
+    before_type,
     choose_gguf,
     gguf_projectors,
     imported_projector,
@@ -57,12 +58,15 @@ def find_projector(
 
 
 def _on_hub(source: HubSource, named: bool, on_progress: OnProgress) -> Path | None:
-    file = source.file
+    entry, file = Entry.for_repo(source.repo), source.file
+    kind = source.type or entry.record().get("default_type")
+    if not (named or file) and kind and entry.imported(kind).is_file():
+        return _of_import(entry, source.type)
     if not (named and file):
         names = gguf_names(source.repo, on_progress)
         file = _choose(source.repo, names, source.file, source.type, named)
     if file is None:
-        return _of_import(Entry.for_repo(source.repo), source.type)
+        return _of_import(entry, source.type)
     return fetch_file(source.repo, file, on_progress)
 
 
@@ -111,7 +115,7 @@ def _belonging(owner: str, projectors: list[str], models: list[str], model: str)
     if alike:
         longest = max(map(_subject, alike), key=len)
         return [name for name in alike if _subject(name) == longest]
-    if all(subject == _subject(other) for other in models):
+    if len({_subject(before_type(name)) for name in (model, *models)}) == 1:
         return projectors
     if nameless := [name for name in projectors if not _subject(name)]:
         raise _ambiguous(owner, nameless)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
+from llamaloom import checks
 from llamaloom.errors import InputError, ModelError
 from llamaloom.models.shards import model_stem, shard_names
 
@@ -18,13 +19,12 @@ _ADDRESS = re.compile(
     rf"(?:https?://)?(?:huggingface|hf)\.co/({_PART}/{_PART})"
     r"(?:(:[\w.-]+)|/(?:blob|resolve)/main(/[^?]+\.gguf)(?:\?.*)?|/tree/main/?|/)?"
 )
-# Surrogates from U+DC80 to U+DCFF stand for the bytes of a file name that is not UTF-8.
-_NEVER_IN_A_PATH = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
 _TAGGED = re.compile(r"(.+):([\w.-]+)", re.ASCII | re.DOTALL)
 _TYPE = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q[0-9](?:_[A-Z0-9]{1,3})+|(?:BF|FP?)(?:16|32)|MXFP4)(?![A-Z0-9])"
 )
 _PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16", "F32")
+_NO_MODEL = re.compile(r".*mmproj|imatrix[._-]|.*[._-]imatrix\.gguf|\._")
 _BITS = re.compile(r"[0-9]+")
 # The bits of a weight, from the best trade of size for quality to the worst.
 _WIDTHS = (4, 5, 6, 8, 16, 32, 3, 2, 1)
@@ -87,7 +87,7 @@ def parse_source(source: str | os.PathLike[str]) -> LocalSource | HubSource:
 def source_text(source: str | os.PathLike[str]) -> str:
     """`source` as text that is safe to look for on disk."""
     text = os.fspath(source) if isinstance(source, os.PathLike) else source
-    if not isinstance(text, str) or not text.strip() or _NEVER_IN_A_PATH.search(text):
+    if not isinstance(text, str) or not text.strip() or not checks.is_path(text):
         raise InputError(f"A model source is a path or org/repo, not {source!r}.")
     return text
 
@@ -117,8 +117,7 @@ def gguf_models(names: Collection[str]) -> list[str]:
     models = {
         shard_names(name)[0]
         for name in names
-        if name.lower().endswith(".gguf")
-        and not re.match(r".*mmproj|(.*[._-])?imatrix\.gguf|\._", name.rpartition("/")[2].lower())
+        if name.lower().endswith(".gguf") and not _NO_MODEL.match(name.rpartition("/")[2].lower())
     }
     return sorted(models)
 
@@ -137,6 +136,12 @@ def imported_projector(model: Path) -> Path:
 def without_type(name: str) -> str:
     """What a GGUF's name says apart from its folder, type and shard, in upper case."""
     return _TYPE.sub("", model_stem(name.rpartition("/")[2]).upper())
+
+
+def before_type(name: str) -> str:
+    """A GGUF's name without what follows its type, such as `_MOE` or `-imat`."""
+    stem = model_stem(name.rpartition("/")[2]).upper()
+    return f"{_TYPE.split(stem.replace('NVFP4', 'MXFP4'))[0] or stem}.gguf"
 
 
 def type_in_name(name: str) -> str | None:
@@ -181,11 +186,13 @@ def whole_models(names: Collection[str]) -> list[str]:
     return [model for model in models if not _DRAFT_HEAD.match(model.lower())] or models
 
 
-def _preference(kind: str) -> tuple[int, int, bool, str]:
+def _preference(kind: str) -> tuple[int, int, bool, bool, str]:
+    # Unsloth's "dynamic" file of a type ranks just behind the plain one.
+    plain = kind.removeprefix("UD-")
     bits = int(_BITS.findall(kind)[0])
     width = _WIDTHS.index(bits) if bits in _WIDTHS else len(_WIDTHS)
-    usual = _PREFERRED.index(kind) if kind in _PREFERRED else len(_PREFERRED)
-    return width, usual, "_K" not in kind, kind
+    usual = _PREFERRED.index(plain) if plain in _PREFERRED else len(_PREFERRED)
+    return width, usual, "_K" not in kind, kind != plain, kind
 
 
 def no_model_error(owner: str, names: Collection[str], kind: str | None) -> ModelError:

@@ -18,6 +18,7 @@ from llamaloom.engine.speculation.speculator import Speculator
 from llamaloom.engine.speculation.throttle import HOPEFUL_SLOPE, PACKED_SLOPE, Throttle
 from llamaloom.host.promise import Promise
 from llamaloom.models.inspection import fingerprint
+from llamaloom.models.renewal import earlier_fingerprints
 from llamaloom.runtime import sizing
 from llamaloom.runtime.config import ContextConfig
 from llamaloom.runtime.drafting import open_draft
@@ -108,4 +109,5 @@ class Runtime:
         }
         if original := sizing.original_length(self.weights):
             engine["long_rope"] = self.backend.cells > original
-        return Identity(model, engine, self.vocabulary.size, self.context_size)
+        earlier = earlier_fingerprints(self.weights.info.path)
+        return Identity(model, engine, self.vocabulary.size, self.context_size, earlier)

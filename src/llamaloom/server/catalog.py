@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import llamaloom as ll
@@ -50,6 +51,11 @@ class Catalog:
 
     def add_cached(self) -> None:
         """Serve every whole model in the cache, under the source that opens it."""
+        # They are opened by their paths, and only a source's name gets a faulty import made again.
+        for cached in cached_names():
+            if cached.in_doubt:
+                with suppress(ll.ModelError):
+                    resolve(cached.shortest, on_progress=self._on_progress)
         for cached in cached_names():
             name, longer = map(printable, map(cached.public, (cached.shortest, cached.source)))
             try:
@@ -64,6 +70,7 @@ class Catalog:
             raise ll.InputError(f"The adapter {name} needs a generating model to go on.")
         if not isinstance(file, str | os.PathLike):
             raise ll.InputError(f"An adapter is the path of a GGUF file, not {file!r:.80}.")
+        checks.path(file)
         info = read_gguf(os.path.expanduser(file))
         if info.metadata.get("general.type") != "adapter":
             raise ll.ModelError(f"{info.paths[0]} is not a LoRA adapter.")

@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -39,12 +39,16 @@ _NAMES = {
 
 @dataclass(frozen=True)
 class Identity:
-    """A file must match `model`. If it does not match `engine`, only its tokens are used."""
+    """A file must match `model`. If it does not match `engine`, only its tokens are used.
+
+    So it is too for a file whose weights are among `earlier`: the imports that these have replaced.
+    """
 
     model: Mapping[str, Any]
     engine: Mapping[str, Any]
     vocabulary_size: int
     context_size: int
+    earlier: Collection[str] = ()
 
 
 def write(path: Path, tape: Tape, identity: Identity) -> None:
@@ -97,8 +101,9 @@ def read(path: Path, identity: Identity) -> Tape:
 def parse(file: BinaryIO, path: str, identity: Identity, *, images: bool = False) -> Tape:
     """`read`, from the position of an open file to its end. It may have the cells of `images`."""
     header, blobs = _verified(file, path, _WITH_IMAGES if images else VERSION)
+    reimported = header.model.get("weights") in identity.earlier
     for name, value in json.loads(json.dumps(identity.model)).items():
-        if header.model.get(name) != value:
+        if header.model.get(name) != value and not (name == "weights" and reimported):
             raise StateError(
                 f"{path} was saved with {_NAMES[name]}, so its state does not fit.",
                 remedy="Load it with the model and settings that saved it.",
@@ -110,7 +115,7 @@ def parse(file: BinaryIO, path: str, identity: Identity, *, images: bool = False
             f"{path} has {count:,} tokens but the context holds {identity.context_size:,}.",
             remedy="Raise context_size.",
         )
-    if header.engine != identity.engine:
+    if header.engine != identity.engine or reimported:
         return Tape(header.tokens, reached=header.computed)
     main, *checkpoints = (
         Checkpoint(part.length, state, np.frombuffer(logits, "<f4") if logits else None)

@@ -31,7 +31,7 @@ from llamaloom.integrations.ray.resources import (
     with_threads,
 )
 from llamaloom.lazy import cached_property
-from llamaloom.models.inspection import fingerprint, read_gguf
+from llamaloom.models.renewal import model_of_job
 from llamaloom.runtime.sources import resolve
 
 # Rows in a chunk, for each sequence. Two chunks run at once, so a batch stays full as one ends.
@@ -54,21 +54,29 @@ class _Recipe:
     source: str
     engine: Mapping[str, Any]
     task: Task
+    # The fingerprint of the model with which a resumed job began.
+    begun: object = None
 
     def open(self) -> tuple[LLM, str]:
         """The engine, and its model's fingerprint."""
-        path = resolve(self.source)
-        return LLM(path, **with_threads(self.engine)), fingerprint(read_gguf(path))
+        path, model = model_of_job(resolve(self.source), self.begun)
+        return LLM(path, **with_threads(self.engine)), model
 
 
 class RayJob:
     """A task on the cluster that Ray is connected to. The driver needs no copy of the model."""
 
     def __init__(
-        self, task: Task, source: str, engine: Mapping[str, Any], *, workers: int | None = None
+        self,
+        task: Task,
+        source: str,
+        engine: Mapping[str, Any],
+        *,
+        workers: int | None = None,
+        begun: object = None,
     ) -> None:
         more = {name: portable(engine[name]) for name in ("draft", "projector") if name in engine}
-        self._recipe = _Recipe(portable(source), {**engine, **more}, task)
+        self._recipe = _Recipe(portable(source), {**engine, **more}, task, begun)
         self.pool: Pool = plan_pool(
             cluster_nodes(),
             workers=workers,

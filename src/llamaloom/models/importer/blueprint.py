@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -41,6 +42,7 @@ class Blueprint:
     `settings` are keys without the architecture's prefix, and `metadata` has whole keys. The
     checkpoint's tensors may begin with a match of `prefix`, and those that match `unused` play no
     part in the output. `pooling` holds unless sentence-transformers' files name one.
+    A model that is `fragile` gives other answers in 8 bits, and so has 16 by default.
     """
 
     architecture: str
@@ -53,6 +55,18 @@ class Blueprint:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     pooling: PoolingType | None = None
     projector: Blueprint | None = None
+    fragile: bool = False
+
+    @property
+    def embeddings(self) -> str | None:
+        """The checkpoint's tensor that has a row for each token."""
+        return next((slot.source for slot in self.slots if slot.name == "token_embd.weight"), None)
+
+    def plain_name(self, name: str) -> str:
+        """The name of a checkpoint's tensor, as slots spell it."""
+        # Checkpoints that came from TensorFlow name a norm's weight and bias in Greek.
+        name = name.replace("LayerNorm.gamma", "LayerNorm.weight")
+        return re.sub(f"^(?:{self.prefix})", "", name.replace("LayerNorm.beta", "LayerNorm.bias"))
 
 
 class Config:

@@ -90,6 +90,11 @@ class Checkpoint:
             )
         return shards
 
+    def indexed_tensors(self, names: Collection[str]) -> list[str]:
+        """The tensors that the index of sharded weights lists; none if they are not sharded."""
+        with self.reading(index := f"{_weights_name(names)}.index.json"):
+            return list(self.json(index).get("weight_map", ()))
+
     def refusal(self, cause: str, remedy: str = "Repair it, or download it again.") -> ModelError:
         """The error for a model that the importer would have to guess about."""
         return ModelError(f"{self.name} cannot be imported: {cause}.", remedy=remedy)

@@ -27,6 +27,7 @@ from llamaloom.models.importer.checkpoint import USE_A_GGUF, Checkpoint
 from llamaloom.models.importer.elsewhere import remedy_for
 from llamaloom.models.importer.pooling import embedding_metadata, read_pooling
 from llamaloom.models.importer.vocabulary import vocabulary_metadata
+from llamaloom.models.inspection import GGUFInfo
 from llamaloom.models.recommendations import sampling_metadata
 
 _DECODER = "(Model|ForCausalLM)"
@@ -36,6 +37,8 @@ _OWN_CODE = {"AutoModel", "AutoModelForCausalLM"}
 _IF_PUBLISHED = (
     "llama.cpp cannot run that code. Choose another model, unless its makers give a GGUF."
 )
+_UNTIED = {"tie_word_embeddings": False}
+_NEWER_KEYS = ("llamaloom.default_prefix", "llamaloom.dimensions")
 
 # Each model type's blueprint, and the classes whose heads that blueprint covers.
 _FAMILIES: dict[str, tuple[Callable[..., Blueprint], str]] = {
@@ -76,12 +79,34 @@ class Plan:
             return None
         return replace(self, blueprint=blueprint, metadata=_metadata(self.checkpoint, blueprint))
 
+    @property
+    def uncorrected(self) -> Plan:
+        """The plan of release 0.1, whose file the jobs and state files of that release name."""
+        metadata = {key: value for key, value in self.metadata.items() if key not in _NEWER_KEYS}
+        pools = f"{self.blueprint.architecture}.pooling_type" in metadata
+        return replace(self, metadata=metadata, default_type="F16" if pools else "Q8_0")
 
-def plan_import(checkpoint: Checkpoint) -> Plan:
-    """Read the checkpoint's description, and refuse by name whatever is not recognised."""
+    def is_met_by(self, info: GGUFInfo) -> bool:
+        """Whether an import has every key and tensor that is planned, and the same pooling."""
+        keys = {key for key, value in self.metadata.items() if value != []}
+        return (
+            keys <= {*info.metadata, *info.array_lengths}
+            and info.get("pooling_type") == self.metadata.get(f"{info.architecture}.pooling_type")
+            and {slot.name for slot in self.blueprint.slots} <= {t.name for t in info.tensors}
+        )
+
+
+def plan_import(checkpoint: Checkpoint, *, untied: bool = False) -> Plan:
+    """Read the checkpoint's description, and refuse by name whatever is not recognised.
+
+    `untied` overrules `tie_word_embeddings`.
+    """
     with checkpoint.reading("config.json"):
         config = Config(checkpoint, checkpoint.json("config.json", required=True))
         family = _recognise(config)
+        if untied:
+            text = {**config.get("text_config", {}), **_UNTIED}
+            config = Config(checkpoint, {**config.values, **_UNTIED, "text_config": text})
     with checkpoint.reading("its sentence-transformers configuration"):
         pooling = read_pooling(checkpoint, family)
     with checkpoint.reading("config.json"):
@@ -92,7 +117,7 @@ def plan_import(checkpoint: Checkpoint) -> Plan:
     if pooling is not None:
         metadata[f"{blueprint.architecture}.pooling_type"] = int(pooling)
         with checkpoint.reading("its sentence-transformers configuration"):
-            metadata |= embedding_metadata(checkpoint, blueprint.settings["context_length"])
+            metadata |= embedding_metadata(checkpoint, blueprint)
     with checkpoint.reading("its tokenizer"):
         metadata = vocabulary_metadata(checkpoint, blueprint.vocab_size) | metadata
     with checkpoint.reading("generation_config.json"):
@@ -101,7 +126,8 @@ def plan_import(checkpoint: Checkpoint) -> Plan:
         lowers = checkpoint.json("sentence_bert_config.json").get("do_lower_case")
     if lowers and not metadata.get("tokenizer.ggml.normalizer.lowercase"):
         raise config.unsupported("do_lower_case with a tokenizer that keeps case")
-    return Plan(checkpoint, blueprint, metadata, "Q8_0" if pooling is None else "F16")
+    wide = pooling is not None or blueprint.fragile
+    return Plan(checkpoint, blueprint, metadata, "F16" if wide else "Q8_0")
 
 
 def _recognise(config: Config) -> str:

@@ -1,4 +1,4 @@
-"""What sentence-transformers' files say about pooling, input length and prefixes."""
+"""What sentence-transformers' files say about pooling, input length, prefixes and width."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 from gguf import PoolingType
 
+from llamaloom.models.importer.blueprint import Blueprint
 from llamaloom.models.importer.checkpoint import USE_A_GGUF, USE_ANOTHER, Checkpoint
 
 _MODES = {
@@ -33,18 +34,27 @@ def read_pooling(checkpoint: Checkpoint, family: str) -> PoolingType | None:
     return pooling
 
 
-def embedding_metadata(checkpoint: Checkpoint, positions: int) -> dict[str, Any]:
-    """The length that the model was tuned for, and the prefixes that it expects."""
+def embedding_metadata(checkpoint: Checkpoint, blueprint: Blueprint) -> dict[str, Any]:
+    """The length that the model was tuned for, the prefixes that it expects, and its width."""
     length = checkpoint.json("sentence_bert_config.json").get("max_seq_length")
     length = length or checkpoint.json("tokenizer_config.json").get("model_max_length")
     metadata: dict[str, Any] = {}
     if length and length > 0:
-        metadata["llamaloom.max_length"] = int(min(length, positions))
-    prompts = checkpoint.json("config_sentence_transformers.json").get("prompts") or {}
+        metadata["llamaloom.max_length"] = int(min(length, blueprint.settings["context_length"]))
+    settings = checkpoint.json("config_sentence_transformers.json")
+    prompts = settings.get("prompts") or {}
     for role, names in (("query", ["query"]), ("document", ["document", "passage", "corpus"])):
         prefix = next((prompts[name] for name in names if prompts.get(name)), None)
         if prefix:
             metadata[f"llamaloom.{role}_prefix"] = str(prefix)
+    # A rerank template has its own instruction.
+    templated = "tokenizer.chat_template.rerank" in blueprint.metadata
+    if (name := settings.get("default_prompt_name")) and not templated:
+        metadata["llamaloom.default_prefix"] = str(prompts[name] or "")
+    if (width := settings.get("truncate_dim")) is not None:
+        if type(width) is not int or width < 1:
+            raise checkpoint.refusal(f"its truncate_dim is {width!r:.80}, not a whole number")
+        metadata["llamaloom.dimensions"] = min(width, blueprint.settings["embedding_length"])
     return metadata
 
 

@@ -30,11 +30,12 @@ class Weight:
     dtype: str
     shape: tuple[int, ...]
 
-    def read(self) -> NDArray[Any]:
-        """The tensor as it is stored; `widen` gives its numbers."""
-        count = math.prod(self.shape)
-        stored = np.fromfile(self.path, STORAGE[self.dtype], count, offset=self.offset)
-        return stored.reshape(self.shape)
+    def read(self, start: int = 0, most: int | None = None) -> NDArray[Any]:
+        """The tensor as it is stored, or `most` rows from `start`; `widen` gives the numbers."""
+        dtype, row = np.dtype(STORAGE[self.dtype]), math.prod(self.shape[1:])
+        rows = min(self.shape[0] - start, most or self.shape[0])
+        offset = self.offset + start * row * dtype.itemsize
+        return np.fromfile(self.path, dtype, rows * row, offset=offset).reshape(-1, *self.shape[1:])
 
 
 def widen(stored: NDArray[Any]) -> NDArray[np.float32]:

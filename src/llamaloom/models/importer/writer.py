@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,11 @@ from llamaloom.errors import ModelError
 from llamaloom.host.files import require_space, written_atomically
 from llamaloom.models.importer.blueprint import Slot
 from llamaloom.models.importer.checkpoint import USE_A_GGUF, USE_ANOTHER
+from llamaloom.models.importer.heads import HEAD, has_head, with_own_head
 from llamaloom.models.importer.plan import Plan
 from llamaloom.models.importer.types import ENGINE_TYPES, Quantize
 from llamaloom.models.importer.weights import STORAGE, Weight, list_weights, widen
+from llamaloom.models.inspection import fingerprint, read_gguf
 from llamaloom.models.progress import OnProgress, Progress
 from llamaloom.models.sources import imported_projector
 from llamaloom.models.tensor_types import BY_NAME
@@ -33,7 +35,7 @@ class _Tensor:
     name: str
     shape: tuple[int, ...]
     type: str
-    parts: Sequence[Callable[[], NDArray[Any]]]
+    parts: Sequence[Callable[[], NDArray[Any]]] = field(compare=False)
 
     @property
     def bytes(self) -> int:
@@ -48,44 +50,93 @@ def write_model(
     *,
     quantize: Quantize,
     on_progress: OnProgress,
-) -> None:
-    """Make `target` the model in type `kind`, and its projector, or leave it as it was."""
+) -> list[str]:
+    """Make `target` the model in type `kind`, and its projector, or leave it as it was.
+
+    Returns the fingerprints of the other files that release 0.1 made for the same request. Jobs
+    and state files know a model by one, and only its bytes can give it.
+    """
     name, projector = plan.checkpoint.name, plan.projector
     weights = list_weights(name, weight_files)
-    written = projector_type = kind
-    if kind in ENGINE_TYPES:
-        written = "BF16" if any(weight.dtype == "BF16" for weight in weights.values()) else "F16"
-        projector_type = "Q8_0"
-    tensors = _tensors(plan, weights, written)
-    seeing = _tensors(projector, weights, projector_type) if projector else []
-    size, extra = (sum(tensor.bytes for tensor in each) for each in (tensors, seeing))
-    # llama.cpp's pass counts as reading everything once more, and adds a smaller file.
-    work, room = (size, size) if written == kind else (2 * size, size * 3 // 2)
+    released, plan = plan.uncorrected, with_own_head(plan, weights)
+    model = _File.of(plan, weights, kind)
+    kinds = {kind, released.default_type if kind == plan.default_type else kind}
+    earlier = [_File.of(released, weights, each) for each in sorted(kinds)]
+    earlier = [file for file in earlier if file != model]
+    seeing = projector and _File.of(projector, weights, "Q8_0" if kind in ENGINE_TYPES else kind)
+    total, done = sum(file.work for file in (*earlier, model, seeing) if file), 0
 
-    def report(done: int) -> None:
-        on_progress(Progress("import", name, done, work + extra))
+    def report(more: int) -> None:
+        nonlocal done
+        done += more
+        on_progress(Progress("import", name, done, total))
 
     with written_atomically(target) as output:
-        require_space(output.parent, room + extra, f"Importing {name}")
+        require_space(
+            output.parent, model.room + (seeing.room if seeing else 0), f"Importing {name}"
+        )
         report(0)
-        if written == kind:
-            _write(plan, tensors, kind, output, report)
-        else:
-            wide = output.with_suffix(".wide.tmp")
-            try:
-                _write(plan, tensors, written, wide, report)
-                quantize(wide, output, kind)
-            finally:
-                wide.unlink(missing_ok=True)
-            report(work)
-        if projector:
+        fingerprints = []
+        for file in earlier:
+            file.write(output, quantize, report)
+            fingerprints.append(fingerprint(read_gguf(output)))
+        model.write(output, quantize, report)
+        if seeing:
             with written_atomically(imported_projector(target)) as second:
-                _write(projector, seeing, projector_type, second, lambda done: report(work + done))
+                seeing.write(second, quantize, report)
+    return fingerprints
+
+
+@dataclass(frozen=True)
+class _File:
+    """A GGUF of type `kind`. We write it as `written`, and llama.cpp does the rest."""
+
+    plan: Plan = field(compare=False)
+    metadata: Mapping[str, Any]
+    tensors: list[_Tensor]
+    kind: str
+    written: str
+
+    @classmethod
+    def of(cls, plan: Plan, weights: Mapping[str, Weight], kind: str) -> _File:
+        written = kind
+        if kind in ENGINE_TYPES:
+            written = "BF16" if any(each.dtype == "BF16" for each in weights.values()) else "F16"
+        return cls(plan, plan.metadata, _tensors(plan, weights, written), kind, written)
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.bytes for tensor in self.tensors)
+
+    @property
+    def work(self) -> int:
+        """llama.cpp's pass counts as reading everything once more."""
+        return self.size if self.written == self.kind else 2 * self.size
+
+    @property
+    def room(self) -> int:
+        """llama.cpp's pass adds a smaller file."""
+        return self.size if self.written == self.kind else self.size * 3 // 2
+
+    def write(self, output: Path, quantize: Quantize, report: Callable[[int], None]) -> None:
+        if self.written == self.kind:
+            _write(self.plan, self.tensors, self.kind, output, report)
+            return
+        wide = output.with_suffix(".wide.tmp")
+        try:
+            _write(self.plan, self.tensors, self.written, wide, report)
+            quantize(wide, output, self.kind)
+        finally:
+            wide.unlink(missing_ok=True)
+        report(self.size)
 
 
 def _tensors(plan: Plan, weights: Mapping[str, Weight], kind: str) -> list[_Tensor]:
     blueprint, refusal = plan.blueprint, plan.checkpoint.refusal
-    found = {_plain_name(name, blueprint.prefix): weight for name, weight in weights.items()}
+    found = {blueprint.plain_name(name): weight for name, weight in weights.items()}
+    # Of two tied tensors, a checkpoint may keep either.
+    if blueprint.embeddings and HEAD in found and not has_head(plan):
+        found.setdefault(blueprint.embeddings, found[HEAD])
     tensors, used = [], set()
     for slot in blueprint.slots:
         sources = [slot.source.format(number) for number in range(slot.stacked or 1)]
@@ -107,12 +158,6 @@ def _tensors(plan: Plan, weights: Mapping[str, Weight], kind: str) -> list[_Tens
                 f"{blueprint.architecture} has no place for its tensor {name}", USE_ANOTHER
             )
     return tensors + [_Tensor(k, v.shape, "F32", [v.copy]) for k, v in blueprint.constants.items()]
-
-
-def _plain_name(name: str, prefix: str) -> str:
-    # Checkpoints that came from TensorFlow name a norm's weight and bias in Greek.
-    name = name.replace("LayerNorm.gamma", "LayerNorm.weight")
-    return re.sub(f"^(?:{prefix})", "", name.replace("LayerNorm.beta", "LayerNorm.bias"))
 
 
 def _tensor(slot: Slot, weights: list[Weight], kind: str) -> _Tensor:
@@ -141,14 +186,12 @@ def _write(
     plan: Plan, tensors: list[_Tensor], kind: str, path: Path, report: Callable[[int], None]
 ) -> None:
     _write_header(plan, tensors, kind, path)
-    done = 0
     with path.open("ab") as file:
         for tensor in tensors:
             file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
             for read in tensor.parts:
                 for block in _encoded(plan, tensor, read()):
-                    done += file.write(block)
-                    report(done)
+                    report(file.write(block))
         file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
 
 

@@ -29,4 +29,6 @@ def blueprint(config: Config, *, embeds: bool) -> Blueprint:
         prefix=r"(model\.)?(text_model\.)?",
         unused=rf"{model.unused}|(vision_model|connector)\..*",
         projector=projector,
+        # The 256M and 500M models. The error of 8 bits is spread over every layer of both halves.
+        fragile=width < 1024,
     )
