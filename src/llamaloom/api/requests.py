@@ -19,6 +19,7 @@ from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.errors import ContextOverflowError, InputError, ModelError
 from llamaloom.events import Event, TextEvent, TokenLogprob
 from llamaloom.grammar.partial import partial_value
+from llamaloom.grammar.renewal import start_request
 from llamaloom.grammar.request import schema_of
 from llamaloom.runtime.runtime import Runtime
 
@@ -93,7 +94,7 @@ class Requests:
             tokens = vocabulary.checked(prompt)
         else:
             raise InputError(f"A prompt is text or a list of token ids, not {prompt!r:.80}.")
-        state = config.grammar.start(vocabulary) if config.grammar else None
+        state = start_request(config.grammar, vocabulary) if config.grammar else None
         return self._prepared(tokens, config, state)
 
     def prepare_infill(self, around: tuple[str, str], config: RequestConfig) -> PreparedRequest:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
+from typing import Any
 
 import numpy as np
 
@@ -16,13 +17,17 @@ from llamaloom.chat.stages import Enforced, Fixed, Free, Mask, Next, Redirect, S
 from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.errors import GrammarError
 from llamaloom.grammar import Grammar, GrammarState
+from llamaloom.grammar.renewal import RequestState, start_request
+from llamaloom.host.promise import Promise
 
 
 class ReplyConstraint:
     """Implements `Constraint`: a token may come if any of the stages still possible allows it."""
 
-    def __init__(self, stages: list[Stage]) -> None:
+    def __init__(self, stages: list[Stage], calls: GrammarState | None) -> None:
         self._stages = stages
+        # Free text tries its triggers on copies of this state.
+        self._calls = calls
 
     def allows(self, token: int) -> bool:
         return any(stage.allows(token) for stage in self._stages)
@@ -66,6 +71,19 @@ class ReplyConstraint:
     def finished(self) -> bool:
         return all(isinstance(stage, Enforced) and stage.state.finished for stage in self._stages)
 
+    def renewal(self) -> Promise[Any] | None:
+        return next(filter(None, (state.renewal() for state in self._states())), None)
+
+    def resume(self) -> None:
+        for state in self._states():
+            state.resume()
+
+    def _states(self) -> list[RequestState]:
+        states = [
+            stage.state if isinstance(stage, Enforced) else self._calls for stage in self._stages
+        ]
+        return [state for state in states if isinstance(state, RequestState)]
+
 
 def may_start_with_newline(answer: GrammarState, pieces: Pieces) -> bool:
     """Whether a newline after the reasoning could be part of the answer."""
@@ -88,11 +106,11 @@ def reply_constraint(
         return None
     calls = None
     if shape.tools and shape.choice != "none":
-        calls = Grammar(call_grammar(shape, pieces)).start(pieces.vocabulary)
+        calls = start_request(Grammar(call_grammar(shape, pieces)), pieces.vocabulary)
     # Built here so that the engine's thread never has to index the vocabulary.
     for marker in [*shape.triggers, *shape.markers[:2]]:
         pieces.containing(marker.encode() or b"\n")
-    return ReplyConstraint(_Plan(shape, calls, answer, budget, pieces, special).start())
+    return ReplyConstraint(_Plan(shape, calls, answer, budget, pieces, special).start(), calls)
 
 
 @dataclass(frozen=True)

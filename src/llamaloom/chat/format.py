@@ -23,6 +23,7 @@ from llamaloom.engine.jobs.images import Chunk
 from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.errors import InputError
 from llamaloom.grammar import Grammar
+from llamaloom.grammar.renewal import start_request
 from llamaloom.grammar.request import schema_of
 from llamaloom.host.images import ImageError, ImageFile
 from llamaloom.lazy import cached_property
@@ -158,7 +159,7 @@ class ChatFormat:
         dialect, start, tokens, _ = self._prompt(
             history, images, offered, template_options, continue_final, salt, chunks
         )
-        state = None if answer is None else answer.start(self._vocabulary)
+        state = None if answer is None else start_request(answer, self._vocabulary)
         reasons = dialect.style is not None and start in ("open", "reasoning")
         family = dialect.family if offered else GENERIC
         if parallel_tool_calls is None:

@@ -40,7 +40,7 @@ class Engine(Loop):
 
     def submit(self, job: Job[Any]) -> None:
         """Queue a job. Its items and its outcome arrive in its mailbox."""
-        unfinished = self.batcher.unfinished
+        unfinished, job.wake = self.batcher.unfinished, self.wake
         unfinished[job] = None
         if len(unfinished) > self._capacity and job in list(unfinished)[self._capacity :]:
             del unfinished[job]

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 CACHED_PROGRAMS = 64
 _TOKENS_PER_REFUEL = 128
+_LONGEST_OPENING = 4
 # GrammarState applies forced tokens itself, so that a mask never calls back into Python.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 
@@ -39,12 +40,14 @@ class Program:
         self._lock = threading.Lock()
         self._template: LLMatcher | None = None
         self._tokens_seen = 0
+        self._opening: list[int] = []
 
-    def template(self) -> LLMatcher:
+    def template(self, *, urgent: bool = False) -> LLMatcher:
         """The matcher before the first token, compiled on the first call. Use only its copies."""
         with self._lock:
             if self._template is None:
-                self._template = compile_once(self, self._compile, len(self._source))
+                size = len(self._source)
+                self._template = compile_once(self, self._compile, size, urgent=urgent)
             return self._template
 
     def renew(self, worn: LLMatcher) -> LLMatcher:
@@ -52,7 +55,15 @@ class Program:
         with self._lock:
             if self._template is worn:
                 self._template = None
-        return self.template()
+        return self.template(urgent=True)
+
+    def private(self) -> Program:
+        """The same grammar, with a lexer that no other request uses."""
+        return Program(self._source, self.tokenizer)
+
+    def seems_sound(self, template: LLMatcher) -> bool:
+        """Whether it still takes the tokens that it took when new: far quicker than `is_worn`."""
+        return template.deep_copy().validate_tokens(self._opening) == len(self._opening)
 
     def is_worn(self, template: LLMatcher) -> bool:
         """Whether the lexer of `template` has failed, which makes its copies refuse any token."""
@@ -93,7 +104,22 @@ class Program:
             raise GrammarError(f"The grammar cannot be enforced: {explain(probe.get_error())}")
         if probe.is_accepting() and first.sum() == len(tokenizer.end_tokens):
             template.consume_token(tokenizer.end)
+        self._opening = self._up_to_text(probe, first)
         return template
+
+    def _up_to_text(self, matcher: LLMatcher, mask: NDArray[np.bool_]) -> list[int]:
+        """Tokens that an output may start with, up to one of text. Only that needs the lexer."""
+        tokens: list[int] = []
+        while len(tokens) < _LONGEST_OPENING:
+            mask[list(self.tokenizer.end_tokens)] = False
+            if (texts := mask & self.tokenizer.is_text).any():
+                return [*tokens, int(texts.argmax())]
+            if not mask.any():
+                break
+            tokens.append(int(mask.argmax()))
+            matcher.consume_token(tokens[-1])
+            mask = self.mask(matcher)
+        return tokens
 
 
 class _Programs:

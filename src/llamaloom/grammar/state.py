@@ -11,6 +11,7 @@ from llamaloom.grammar.faults import explain
 
 if TYPE_CHECKING:
     import numpy as np
+    from llguidance import LLMatcher
     from numpy.typing import NDArray
 
     from llamaloom.grammar.compiler import Program
@@ -40,7 +41,7 @@ class GrammarState:
 
     def copy(self) -> GrammarState:
         """A state at the same place that advances on its own."""
-        other = object.__new__(GrammarState)
+        other = object.__new__(type(self))
         other._program, other._tokenizer = self._program, self._tokenizer
         other._template, other._matcher = self._template, self._matcher.deep_copy()
         other._tokens, other._forced = self._tokens.copy(), self._forced.copy()
@@ -161,11 +162,7 @@ class GrammarState:
         """If the shared lexer has failed, perhaps for another request, go on with a new one."""
         if not self._program.is_worn(self._template):
             return False
-        self._template = self._program.renew(self._template)
-        self._matcher = self._template.deep_copy()
-        for start in range(0, len(self._tokens), _TOKENS_PER_REPLAY):
-            self._template.deep_copy().compute_bitmask()
-            self._matcher.consume_tokens(self._tokens[start : start + _TOKENS_PER_REPLAY])
+        self._template, self._matcher = replayed(self._program, self._template, self._tokens)
         self._check()
         return True
 
@@ -178,3 +175,13 @@ class GrammarState:
 
     def _checked(self, token: int) -> int:
         return checks.token_ids([token], self._tokenizer.size)[0]
+
+
+def replayed(program: Program, worn: LLMatcher, tokens: list[int]) -> tuple[LLMatcher, LLMatcher]:
+    """A template to take the place of `worn`, and a copy of it that has consumed `tokens`."""
+    template = program.renew(worn)
+    matcher = template.deep_copy()
+    for start in range(0, len(tokens), _TOKENS_PER_REPLAY):
+        template.deep_copy().compute_bitmask()
+        matcher.consume_tokens(tokens[start : start + _TOKENS_PER_REPLAY])
+    return template, matcher

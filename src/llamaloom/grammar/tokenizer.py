@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import llguidance
+import numpy as np
 
 from llamaloom.errors import Error
 
@@ -32,6 +33,7 @@ class Tokenizer:
         # A token without bytes can be asked for by its id, but never matches text.
         for token in (*vocabulary.control_tokens.values(), *self.end_tokens):
             pieces[token] = b""
+        self.is_text = np.fromiter(map(bool, pieces), np.bool_, self.size)
         self._encoder = encoder = _Encoder(vocabulary, pieces, self.end)
         # Each of these calls holds the GIL. Made apart, they let the engine take a step between.
         plain = llguidance.LLTokenizer(llguidance.TokenizerWrapper(encoder), slices=[])

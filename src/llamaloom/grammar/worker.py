@@ -48,10 +48,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_tasks.clear)
 
 
-def compile_once(key: Hashable, work: Callable[[], T], size: int = 0) -> T:
+def compile_once(key: Hashable, work: Callable[[], T], size: int = 0, *, urgent: bool = False) -> T:
     """The result of `work` on `size` characters, shared by all who ask with `key` meanwhile.
 
     Native work cannot be stopped. So only `MAX_COMPILES` run at once, and retries share one.
+    `urgent` work starts at once: it has compiled before, and a running request waits for it.
     """
     stop_if_left()
     caller = current_caller()
@@ -62,8 +63,7 @@ def compile_once(key: Hashable, work: Callable[[], T], size: int = 0) -> T:
             if (task := _tasks.get(key)) is None:
                 task = _tasks[key] = _Task(key, work, size, time.monotonic() + COMPILE_SECONDS)
             task.callers.add(caller)
-            # An engine only makes anew what has compiled before, and all its requests wait.
-            if on_engine_thread() and not task.thread:
+            if (urgent or on_engine_thread()) and not task.thread:
                 _start(task)
             _start_waiting()
     while not _ends_within(task, _QUICK_SECONDS if caller else SLOW_SECONDS):

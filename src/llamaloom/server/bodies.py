@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import codecs
 import difflib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import islice
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationError
 from pydantic_core import from_json, to_json
@@ -17,6 +17,8 @@ from llamaloom.nesting import is_deeper_than
 from llamaloom.server.errors import Refusal, unsupported
 from llamaloom.server.exchange import Exchange
 from llamaloom.server.limits import MAX_BYTES_PER_TOKEN, MAX_NESTING, MAX_VALUES, SMALL_BODY, Limits
+
+_T = TypeVar("_T")
 
 _SPELLCHECKED_FIELDS = 32
 _TOO_DEEP = f"The JSON is nested more than {MAX_NESTING} levels deep, which is the limit."
@@ -41,9 +43,7 @@ class Body(Fields):
     @classmethod
     async def read(cls, exchange: Exchange, limits: Limits) -> Self:
         """Check the request that has been received."""
-        if exchange.size <= SMALL_BODY:
-            return cls._checked(exchange.fields, limits)
-        return await off_loop(lambda: cls._checked(exchange.fields, limits))
+        return await off_loop_if_large(exchange, lambda: cls._checked(exchange.fields, limits))
 
     @classmethod
     def parse(cls, raw: bytes, limits: Limits) -> Self:
@@ -75,6 +75,11 @@ class Body(Fields):
         for name in islice((n for n in unknown if n not in cls.refused), _SPELLCHECKED_FIELDS):
             if close := difflib.get_close_matches(name[:50], cls.model_fields, 1, 0.88):
                 raise unsupported(name, f"Did you mean {close[0]}?")
+
+
+async def off_loop_if_large(exchange: Exchange, function: Callable[[], _T]) -> _T:
+    """Make a call that walks the request's body, on a thread unless the body is small."""
+    return function() if exchange.size <= SMALL_BODY else await off_loop(function)
 
 
 def check_count(name: str, count: int, limit: int, what: str = "items") -> None:

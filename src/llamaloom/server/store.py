@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import OrderedDict
 
 HOME = "llamaloom.home"
@@ -12,7 +13,7 @@ _OVERHEAD = 400
 
 
 class Store:
-    """Drops the least recently used entries past `limit` bytes. Only the event loop touches it.
+    """Drops the least recently used entries past `limit` bytes. Any thread may `get`.
 
     An entry is found only under the salt that it was put with.
     """
@@ -21,27 +22,31 @@ class Store:
         self.size = 0
         self._limit = limit
         self._entries: OrderedDict[tuple[str, str], bytes] = OrderedDict()
+        self._lock = threading.RLock()
 
     def put(self, salt: str, name: str, data: bytes) -> bool:
         """Keep `data` under a new name, unless it alone is past the limit."""
         if (size := _size(salt, data)) > self._limit:
             return False
-        while self.size + size > self._limit:
-            self.remove(*next(iter(self._entries)))
-        self._entries[salt, name] = data
-        self.size += size
+        with self._lock:
+            while self.size + size > self._limit:
+                self.remove(*next(iter(self._entries)))
+            self._entries[salt, name] = data
+            self.size += size
         return True
 
     def get(self, salt: str, name: str) -> bytes | None:
         """What was put, if it is still there."""
-        if (data := self._entries.get((salt, name))) is not None:
-            self._entries.move_to_end((salt, name))
+        with self._lock:
+            if (data := self._entries.get((salt, name))) is not None:
+                self._entries.move_to_end((salt, name))
         return data
 
     def remove(self, salt: str, name: str) -> bool:
         """Drop an entry, and say whether there was one."""
-        if (data := self._entries.pop((salt, name), None)) is not None:
-            self.size -= _size(salt, data)
+        with self._lock:
+            if (data := self._entries.pop((salt, name), None)) is not None:
+                self.size -= _size(salt, data)
         return data is not None
 
 

@@ -19,6 +19,8 @@ class Completion(Generation):
 
     @property
     def blocked(self) -> bool:
+        if self._renewal and not self._renewal.done():
+            return True
         return self.streaming and len(self.mailbox.items) >= WINDOW
 
     @property

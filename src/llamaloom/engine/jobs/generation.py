@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
-from typing import Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ from llamaloom.engine.sampling.sampler import Choice, Sampling
 from llamaloom.engine.scheduler import STREAMING_CHUNK
 from llamaloom.errors import GrammarError, InputError
 from llamaloom.events import TokenLogprob
+from llamaloom.host.promise import Promise
 from llamaloom.stats import DraftStats
 from llamaloom.vocabulary import Logits
 
@@ -126,6 +127,7 @@ class Generation(Job[Outcome]):
         self._certain = False
         self._constraint: Constraint | None = None
         self._asked = False
+        self._renewal: Promise[Any] | None = None
         # Once it is known, the mask for the next token.
         self._masks: list[NDArray[np.bool_] | None] = []
         self._skips_rows = generation.logprobs is None and generation.sampling.processor is None
@@ -251,7 +253,7 @@ class Generation(Job[Outcome]):
         )
 
     def _wants_token(self) -> bool:
-        return True
+        return self._renewal is None
 
     def _deliver(self, choice: Choice, logprob: TokenLogprob | None, forced: bool) -> None:
         """Hand on a token that is on the tape. `_settle` must follow before the next one."""
@@ -282,7 +284,21 @@ class Generation(Job[Outcome]):
     def _current_constraint(self) -> Constraint | None:
         if not self._asked and self.generation.constraint:
             self._constraint, self._asked = self.generation.constraint(), True
+        if self._renewal:
+            self._renewal = None
+            cast(Any, self._constraint).resume()
         return self._constraint
+
+    def _postponed(self) -> bool:
+        """Whether the constraint must be renewed. The job then steps back, to draw again later."""
+        renewal = getattr(self._constraint, "renewal", None)
+        if promise := renewal and renewal():
+            self._renewal = promise
+            self._masks.clear()
+            self._drop_draft()
+            self._need_last_logits()
+            promise.when_done(self.wake)
+        return bool(promise)
 
     def _mask(self) -> NDArray[np.bool_] | None:
         if not (self.generation.constraint and self.generation.sampling.temperature):
@@ -312,6 +328,8 @@ class Generation(Job[Outcome]):
         )
 
     def _commit(self, choice: Choice, logprob: TokenLogprob | None, *, forced: bool) -> None:
+        if self._postponed():
+            return
         token = choice.token
         self._first_token_at = self._first_token_at or time.monotonic()
         agreed = bool(self._ahead) and self._ahead[0] == token

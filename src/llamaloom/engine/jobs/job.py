@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -90,6 +90,8 @@ class Job(Generic[_R]):
         self.error: BaseException | None = None
         # Set when a batch gives NaN, until this job has been computed alone.
         self.suspect = False
+        # Has the engine look at its jobs again. Any thread may call it.
+        self.wake: Callable[[], None] = lambda: None
         self.cached: int | None = None
         self.dropped = 0
         # Positions at which a batch stops, so that a checkpoint can be taken there.
@@ -106,7 +108,7 @@ class Job(Generic[_R]):
 
     @property
     def blocked(self) -> bool:
-        """Whether it waits for its reader."""
+        """Whether it waits for its reader or its grammar."""
         return False
 
     @property

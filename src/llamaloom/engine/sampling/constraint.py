@@ -17,6 +17,9 @@ class Constraint(Protocol):
 
     It may also have `joined(token) -> int`, which swaps a sampled token for a longer one that
     takes in the start of the text forced after it, or for the token that it stands for.
+
+    One that must sometimes do slow work has `renewal() -> Promise | None`, which is asked before
+    each commit. Given a promise, the job drops the token, waits, calls `resume()` and draws again.
     """
 
     def allows(self, token: int) -> bool:

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from llamaloom.host.callers import off_loop
 from llamaloom.server.anthropic.body import MessagesBody
 from llamaloom.server.anthropic.writer import MessageWriter
+from llamaloom.server.bodies import off_loop_if_large
 from llamaloom.server.chatting import check_prompt
 from llamaloom.server.exchange import Exchange
 from llamaloom.server.reply import reply
 from llamaloom.server.service import Service
+from llamaloom.server.wire import Json
 
 
 async def create(service: Service, exchange: Exchange) -> None:
     """Answer a conversation."""
     llm = service.llm.engine
     body = await MessagesBody.read_for(service, exchange)
-    messages, keywords = body.chat()
-    check_prompt("messages", messages, keywords, llm.context_size)
+    messages, keywords = await off_loop_if_large(exchange, partial(_chat, body, llm.context_size))
     writer = MessageWriter(llm.model, service.llm.name, body.max_tokens)
     await reply(service, exchange, messages, keywords, writer, stream=body.stream)
 
@@ -24,9 +27,15 @@ async def create(service: Service, exchange: Exchange) -> None:
 async def count_tokens(service: Service, exchange: Exchange) -> None:
     """Count the tokens of the prompt that `create` would make. Nothing is computed."""
     llm = service.llm.engine
-    messages, keywords = (await MessagesBody.read(exchange, service.limits)).chat()
-    check_prompt("messages", messages, keywords, llm.context_size)
+    body = await MessagesBody.read(exchange, service.limits)
+    messages, keywords = await off_loop_if_large(exchange, partial(_chat, body, llm.context_size))
     requests, given = llm._open._requests, {k: v for k, v in keywords.items() if v is not None}
     with service.tokenizing.place(exchange):
         tokens = await off_loop(lambda: requests.chat_tokens(messages, requests.read(given)))
     await exchange.reply({"input_tokens": len(tokens)})
+
+
+def _chat(body: MessagesBody, context_size: int) -> tuple[list[Json], Json]:
+    messages, keywords = body.chat()
+    check_prompt("messages", messages, keywords, context_size)
+    return messages, keywords

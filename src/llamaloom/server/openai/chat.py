@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 import llamaloom as ll
-from llamaloom.server.bodies import check_count
+from llamaloom.server.bodies import check_count, off_loop_if_large
 from llamaloom.server.chatting import ChatBody, check_prompt
 from llamaloom.server.errors import Refusal, unsupported
 from llamaloom.server.exchange import Exchange
@@ -75,8 +75,13 @@ async def chat_completions(service: Service, exchange: Exchange) -> None:
     """Answer a conversation."""
     llm = service.llm.engine
     body = await _ChatBody.read_for(service, exchange)
-    shared = body.chat_keywords()
-    check_prompt("messages", body.messages, shared, llm.context_size)
+
+    def checked() -> Json:
+        keywords = body.chat_keywords()
+        check_prompt("messages", body.messages, keywords, llm.context_size)
+        return keywords
+
+    shared = await off_loop_if_large(exchange, checked)
     choices = [_Reply(llm, body.messages, {**body.keywords(i), **shared}) for i in range(body.n)]
     with service.llm.queue.place(exchange, len(choices), seats=llm.sequences) as place:
         await answer(service, place, body, choices)

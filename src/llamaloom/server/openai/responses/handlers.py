@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 from starlette.datastructures import QueryParams
 
+from llamaloom.host.callers import off_loop
 from llamaloom.server.bodies import check_count
 from llamaloom.server.chatting import check_prompt
 from llamaloom.server.errors import Refusal, unsupported
@@ -30,12 +31,17 @@ async def create(service: Service, exchange: Exchange) -> None:
     llm = service.llm.engine
     body = await ResponseBody.read_for(service, exchange)
     salt = body.cache_salt = body.cache_salt or _salt(exchange) or None
-    history = _history(service, body, salt or "")
-    check_count("input", len(history), service.limits.max_inputs, "messages")
     # Instructions are not carried over from one response to the next.
     system = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    messages, keywords = [*system, *history], body.chat_keywords()
-    check_prompt("input", messages, keywords, llm.context_size)
+
+    def read() -> tuple[list[Json], Json, dict[str, Json]]:
+        history, keywords = _history(service, body, salt or ""), body.chat_keywords()
+        check_count("input", len(history), service.limits.max_inputs, "messages")
+        check_prompt("input", [*system, *history], keywords, llm.context_size)
+        return history, keywords, {name: call for name, (_, call) in body.functions().items()}
+
+    # Even a small body may refer to a long stored history.
+    history, keywords, calls = await off_loop(read)
 
     def keep(response: Json) -> None:
         if body.store:
@@ -46,9 +52,8 @@ async def create(service: Service, exchange: Exchange) -> None:
 
     identifier = f"resp_{exchange.scope.get(HOME, '')}{secrets.token_hex(16)}"
     head = {"id": identifier, "model": service.llm.name, **body.echoed()}
-    calls = {name: call for name, (_, call) in body.functions().items()}
     writer = ResponseWriter(llm.model, head, calls, keep)
-    await reply(service, exchange, messages, keywords, writer, stream=body.stream)
+    await reply(service, exchange, [*system, *history], keywords, writer, stream=body.stream)
 
 
 async def retrieve(service: Service, exchange: Exchange) -> None:
