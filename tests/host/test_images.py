@@ -114,10 +114,10 @@ def test_writing_on_a_clear_ground_can_be_seen(inks, ground, format):
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
 def test_broken_exif_data_does_not_hide_the_picture(format):
     assert pixels(file_of(SMALL, format, exif=b"Exif\0\0junk" * 4)).shape == (8, 12, 3)
-    turned = struct.pack("<HHII", 0x0112, 3, 1, 6)
-    for tag, kind in itertools.product((0x010F, 0x011A, 0x0128, 0x8769), range(1, 13)):
-        tags = turned + struct.pack("<HHII", tag, kind, 1, 8)
-        exif = b"Exif\0\0II*\0\x08\0\0\0\2\0" + tags + bytes(4)
+    turned_in_inches = struct.pack("<HHIIHHII", 0x0112, 3, 1, 6, 0x0128, 3, 1, 2)
+    for tag, kind in itertools.product((0x010F, 0x011A, 0x8769), range(1, 13)):
+        tags = turned_in_inches + struct.pack("<HHII", tag, kind, 1, 8)
+        exif = b"Exif\0\0II*\0\x08\0\0\0\3\0" + tags + bytes(4)
         assert pixels(file_of(SMALL, format, exif=exif)).shape == (12, 8, 3)
 
 

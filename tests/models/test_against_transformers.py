@@ -254,8 +254,9 @@ def test_a_model_that_reads_images_gives_both_files(cache, tmp_path, family, set
     with (
         closing(NativeModel(resolve(source))) as text,
         closing(Projector(find_projector(source), text, threads=1, gpu=False)) as projector,
+        projector.encode((32, 32), pixels.tobytes(), 0) as chunks,
     ):
-        *_, found = projector.encode((32, 32), pixels.tobytes(), 0)
+        *_, found = chunks
     np.testing.assert_allclose(found, expected, atol=0.02)
 
     assert find_projector(resolve(source)) == find_projector(source)

@@ -29,6 +29,8 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _NAMES = "PNG, JPEG, WebP, GIF, BMP, TIFF or AVIF"
 # Its brand is the file's first, or follows the general one that AVIF may also have.
 _HEIC = re.compile(rb"....ftyp(m[is]f1(....){1,4})?he[iv]", re.DOTALL)
+_JPEG_START = b"\xff\xd8"
+_JFIF_72_DPI = b"\xff\xe0\0\x10JFIF\0\1\1\1\0\x48\0\x48\0\0"
 _TOO_LARGE = "Scale it down."
 # Ways to store a bitmap, from the most faithful to the smallest.
 _ENCODINGS: tuple[tuple[str, dict[str, int]], ...] = (
@@ -162,10 +164,17 @@ def _check_size(size: tuple[int, int], name: str) -> None:
 
 
 def _opened(data: bytes) -> Any:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     Image.init()
-    return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+    formats = [name for name in _FORMATS if name in Image.OPEN]
+    try:
+        return Image.open(io.BytesIO(data), formats=formats)
+    except UnidentifiedImageError:
+        if not data.startswith(_JPEG_START):
+            raise
+    # Pillow fails on a mistyped resolution in EXIF data, but skips it if a JFIF header has one.
+    return Image.open(io.BytesIO(_JPEG_START + _JFIF_72_DPI + data[2:]), formats=formats)
 
 
 def _compressed(image: Any, name: str) -> tuple[str, bytes]:

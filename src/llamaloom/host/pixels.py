@@ -24,6 +24,7 @@ _NO_DATA = 1e38
 # White, black and grey, in order of preference. A ground hides what is this close to its shade.
 _GROUNDS, _CLOSE = (255, 0, 128), 32
 _NEGLIGIBLE = 0.02
+_SAMPLE = 2048
 
 
 def upright_rgb(image: Any) -> Any:
@@ -76,13 +77,14 @@ def _on_a_ground(image: Any) -> Any:
     """Fill the clear parts with a shade against which the rest can be seen."""
     from PIL import Image
 
-    alpha = image.getchannel("A")
-    counts = image.convert("L").histogram(alpha)
+    # Taking out a channel holds the GIL, so a large image is judged by a sample of its pixels.
+    sample = image.resize([min(side, _SAMPLE) for side in image.size], Image.Resampling.NEAREST)
+    counts = sample.convert("L").histogram(sample.getchannel("A"))
 
     def hidden(shade: int) -> float:
         near = sum(counts[max(0, shade - _CLOSE) : shade + _CLOSE])
         return float(max(near, _NEGLIGIBLE * sum(counts)))
 
     page = Image.new("RGB", image.size, (min(_GROUNDS, key=hidden),) * 3)
-    page.paste(image, mask=alpha)
+    page.paste(image, mask=image)
     return page

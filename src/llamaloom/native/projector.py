@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -135,25 +135,30 @@ class Projector:
                 remedy="Pass the model's own as projector=.",
             ) from None
 
+    @contextmanager
     def encode(
         self, size: tuple[int, int], pixels: bytes, skip: int, offset: int = 0
-    ) -> Generator[Floats, None, None]:
+    ) -> Iterator[Iterator[Floats]]:
         """The embeddings of each chunk after the first `skip`. `pixels` are rows of RGB bytes.
 
+        Entering scales the image, on this thread alone. Each chunk is computed when it is read.
         `offset` is the `tokens` of the image's `reduced` place.
         After an `InsufficientMemoryError` the compute buffers are gone: another call would crash.
         """
         width, height = size
         if len(pixels) != 3 * width * height:
             raise InputError(f"{len(pixels):,} bytes are no image of {width} by {height} pixels.")
-        api = self._api
         with self._handle as context, self._chunks(context, [size], offset, pixels) as chunks:
-            for chunk in [chunk for chunk in chunks if not self._is_text(chunk)][skip:]:
-                with captured_errors() as errors:
-                    if api.mtmd_encode_chunk(context, chunk):
-                        raise load_failure("encode an image", errors)
-                rows, found = api.mtmd_input_chunk_get_n_tokens(chunk), api.mtmd_get_output_embd
-                yield float_rows(found(context), rows, self._width, "No embeddings came.").copy()
+            wanted = [chunk for chunk in chunks if not self._is_text(chunk)][skip:]
+            yield (self._embeddings(context, chunk) for chunk in wanted)
+
+    def _embeddings(self, context: int, chunk: Any) -> Floats:
+        api = self._api
+        with captured_errors() as errors:
+            if api.mtmd_encode_chunk(context, chunk):
+                raise load_failure("encode an image", errors)
+        rows, found = api.mtmd_input_chunk_get_n_tokens(chunk), api.mtmd_get_output_embd
+        return float_rows(found(context), rows, self._width, "No embeddings came.").copy()
 
     @cached_property
     def _minds(self) -> tuple[bool, bool]:

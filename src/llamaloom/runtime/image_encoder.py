@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import closing
 from queue import SimpleQueue
 from typing import NamedTuple
 
@@ -135,8 +134,9 @@ class ImageEncoder(Worker):
         image, seconds = order.image.decoded(), 0.0
         # mtmd fixes its threads when it loads, so it takes them all or waits.
         claim = Claim((self._projector.threads, self._projector.threads))
-        chunks = self._projector.encode(image.size, image.tobytes(), len(found), order.offset)
-        with closing(chunks):
+        # Scaling a large image takes seconds, so it is done before any threads are claimed.
+        encoding = self._projector.encode(image.size, image.tobytes(), len(found), order.offset)
+        with encoding as chunks:
             while len(found) < order.chunks:
                 claim.give_way(0 if self._projector.gpu else seconds)
                 self._check(order)

@@ -13,6 +13,7 @@ import pytest
 import llamaloom as ll
 from benchmarks.image_agreement import VIEWER, cases
 from llamaloom.chat.images import LEFT_OUT
+from llamaloom.engine.cpu import threads
 from llamaloom.native.projector import Projector
 from tests.support.tiny_vision import (
     FAMILIES,
@@ -308,6 +309,20 @@ def test_text_goes_on_while_an_image_is_encoded_and_a_dropped_one_stops(seeing, 
     gate.set()
     llm.chat([DOG, "Hi"], max_tokens=1)
     assert llm.stats().encoded_images == 1
+
+
+def test_an_image_holds_no_threads_while_it_is_scaled(seeing, monkeypatch):
+    chunks, lent = Projector._chunks, []
+
+    def noted(self, context, sizes, offset, pixels):
+        if pixels:
+            lent.append(threads._budget()._lent)
+        return chunks(self, context, sizes, offset, pixels)
+
+    monkeypatch.setattr(Projector, "_chunks", noted)
+    llm = seeing()
+    llm.chat([CAT, "Hi"], max_tokens=1)
+    assert lent == [0]
 
 
 def test_a_failed_encoding_fails_only_its_request(seeing, monkeypatch):
