@@ -189,3 +189,10 @@ def test_a_prompt_in_the_form_of_a_model_is_still_answered(tiny, prompts, monkey
     monkeypatch.setenv("LLAMALOOM_MODEL", str(tiny[2]))
     assert "-m TCP/IP" in invoke("run", *tiny[3:], "TCP/IP").stderr
     assert prompts == ["org/model-7B", "TCP/IP"]
+
+
+def test_a_redirected_answer_is_utf8_whatever_the_locale(tiny_paths, tmp_path, monkeypatch):
+    for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
+        monkeypatch.setenv(name, value)
+    (schema := tmp_path / "s.json").write_text(json.dumps({"const": "日本語"}))
+    assert run("-m", tiny_paths["attention"], "Hi", "--schema", schema)[1].strip() == '"日本語"'

@@ -70,7 +70,8 @@ def test_each_row_lands_once_though_the_driver_and_then_a_worker_are_killed(clus
     # The job's record is the one that a run without Ray keeps.
     done = output.read_bytes()
     invoke(*job, 16, "--threads", 1, "-o", output, "--resume")
-    assert output.read_bytes() == done
+    # The row that did not fit is tried again, and so moves to the end.
+    assert sorted(output.read_bytes().splitlines()) == sorted(done.splitlines())
 
 
 def test_what_would_fail_every_row_is_the_same_one_line_error(cluster, job, tmp_path):

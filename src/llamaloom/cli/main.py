@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import importlib
+import io
 import os
 import sys
 
@@ -68,8 +69,16 @@ def _import_cheaply(module: str) -> None:
             del os.environ[_BLAS_THREADS]
 
 
+def _write_files_as_utf8() -> None:
+    """The locale's encoding, such as Windows-1252, would turn much of an answer into "?"."""
+    out, is_chosen = sys.stdout, os.environ.get("PYTHONIOENCODING")
+    if isinstance(out, io.TextIOWrapper) and not out.isatty() and not is_chosen:
+        out.reconfigure(encoding="utf-8", errors=out.errors)
+
+
 def main() -> None:
     """Run the command line."""
+    _write_files_as_utf8()
     try:
         if sys.argv[1:] and sys.argv[1] in _COMMANDS:
             _import_cheaply(_COMMANDS[sys.argv[1]][0])
