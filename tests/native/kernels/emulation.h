@@ -20,10 +20,14 @@ static inline __m512i widened_shorts(__m256i x) {
     return out.whole;
 }
 
+static inline __m512i widened_bytes(__m128i x) { return widened_shorts(_mm256_cvtepu8_epi16(x)); }
+
+#undef _mm512_cvtepu8_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_madd_epi16
 #undef _mm256_dpbusd_avx_epi32
+#define _mm512_cvtepu8_epi32 widened_bytes
 #define _mm512_cvtph_ps widened_halves
 #define _mm512_cvtepu16_epi32 widened_shorts
 #define _mm512_madd_epi16 simde_mm512_madd_epi16

@@ -3,7 +3,7 @@ from ctypes import c_bool
 import numpy as np
 import pytest
 
-from llamaloom.models.tensor_types import BY_NAME, PACKED_TYPES
+from llamaloom.models.tensor_types import BY_NAME, PACKED_TYPES, QUANTIZED_PACKED_TYPES
 from llamaloom.native.kernels import reference
 from llamaloom.native.kernels.choice import choose
 from llamaloom.native.kernels.device import Device
@@ -15,7 +15,9 @@ each_type = pytest.mark.parametrize("kind", PACKED_TYPES)
 
 
 def depth_of(random, kind):
-    return max(BY_NAME[kind].block, 32) * int(random.integers(1, 3 if "k" in kind else 8))
+    return max(BY_NAME[kind].block, 32) * int(
+        random.integers(1, 3 if BY_NAME[kind].block == 256 else 8)
+    )
 
 
 def product(device, blocks, kind, rows, threads=1):
@@ -44,7 +46,7 @@ def test_random_shapes_equal_the_reference(device, kind):
     random = np.random.default_rng(1)
     counts = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 23, 64, 65, 131, 512)
     for index, count in enumerate(counts):
-        depth, columns = depth_of(random, kind), int(random.integers(32, 100))
+        depth, columns = depth_of(random, kind), int(random.integers(8, 100))
         blocks = reference.random_blocks(random, kind, (columns, depth))
         rows = random.standard_t(2, (count, depth)).astype(np.float32)
         found = product(device, blocks, kind, rows, THREADS[index % 4])
@@ -61,15 +63,16 @@ def test_a_row_depends_on_no_other_and_not_on_the_threads(device, kind):
         assert np.array_equal(product(device, blocks, kind, rows[part], threads), together[part])
 
 
-@pytest.mark.parametrize("kind", PACKED_TYPES[:6])
+@pytest.mark.parametrize("kind", QUANTIZED_PACKED_TYPES)
 def test_the_largest_weights_and_activations_do_not_overflow(device, kind):
     random = np.random.default_rng(3)
     layout = BY_NAME[kind]
     blocks = reference.random_blocks(random, kind, (40, 256)).reshape(40, -1, layout.block_bytes)
-    quants = {"q4_k": slice(4, None), "q5_k": slice(4, None), "q6_k": slice(0, 208)}
+    codes = dict.fromkeys(("q4_1", "q5_1", "q4_k", "q5_k", "nvfp4", "iq4_xs"), slice(4, None))
+    codes |= {"mxfp4": slice(1, None), "q2_k": slice(80), "q3_k": slice(108), "q6_k": slice(208)}
     for column in range(40):
-        pattern = [[0x00], [0xFF], [0x7F], [0x80], [0x7F, 0x80]][column % 5]
-        part = blocks[column, :, quants.get(kind, slice(2, None))]
+        pattern = [[0x00], [0xFF], [0x7F], [0x80], [0x7F, 0x80], [0x77]][column % 6]
+        part = blocks[column, :, codes.get(kind, slice(2, None))]
         part[...] = np.resize(pattern, part.shape)
     blocks = blocks.reshape(40, -1)
     patterns = (
@@ -99,12 +102,36 @@ def test_zeros_give_zeros_and_a_fault_stays_in_its_row(device, kind):
     assert_right(found[5:], device, blocks, kind, rows[5:])
 
 
-@pytest.mark.parametrize("kind", ["q8_0", "q4_k"])
-def test_rounding_loses_little_beside_a_huge_activation(device, kind):
-    rows = np.random.default_rng(5).standard_normal((4, 2048), np.float32)
-    rows[:, 0] = 5000
-    error = reference.rounded(rows, kind, vnni="VNNI" in device.name) - rows
-    assert np.sqrt(np.mean(error[:, 32:] ** 2)) < 0.01
+@pytest.mark.parametrize("kind", ["q8_0", "q4_k", "iq4_xs", "q2_k"])
+@pytest.mark.parametrize("huge", [300, 5000, 1e5, 1e6])
+def test_a_huge_activation_costs_other_groups_no_precision(device, kind, huge):
+    random = np.random.default_rng(5)
+    plain = random.standard_normal((4, 2048), np.float32)
+    rows = plain.copy()
+    rows[:2, 0], rows[2, 1000] = huge, -huge
+    blocks = reference.random_blocks(random, kind, (32, 2048))
+    found = product(device, blocks, kind, rows)
+    assert_right(found, device, blocks, kind, rows)
+    assert np.array_equal(found[3:], product(device, blocks, kind, rows[3:]))
+    errors = [
+        (reference.rounded(each, kind, vnni="VNNI" in device.name) - each)[:3, 32:992]
+        for each in (rows, plain)
+    ]
+    assert np.std(errors[0]) < 1.15 * np.std(errors[1])
+
+
+@pytest.mark.parametrize("kind", ["q8_0", "q4_k", "f16"])
+@pytest.mark.parametrize(("matrices", "tokens"), [(4, 1), (4, 70), (2, 5)])
+def test_each_head_goes_through_its_matrix_of_a_stack(device, kind, matrices, tokens):
+    random = np.random.default_rng(10)
+    blocks = reference.random_blocks(random, kind, (matrices, 64, 256))
+    rows = random.standard_normal((tokens, 4, 256), np.float32)
+    with Graph(device, 3) as graph:
+        by_head = graph.op("permute", graph.array(rows), 0, 2, 1, 3)
+        (found,) = graph.compute(graph.op("mul_mat", graph.weights(blocks, kind), by_head))
+    assert device.counts().products == 1
+    for head, part in enumerate(found.reshape(4, tokens, 64)):
+        assert_right(part, device, blocks[head * matrices // 4], kind, rows[:, head])
 
 
 @each_type

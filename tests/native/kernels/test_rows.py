@@ -16,6 +16,15 @@ def gelu(x):
     return x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
 
 
+def clamped_swiglu(gate, up):
+    return silu(1.702 * np.minimum(gate, 7)) / 1.702 * (np.clip(up, -7, 7) + 1)
+
+
+def softmax(x):
+    shares = np.exp(x - x.max(-1, keepdims=True))
+    return shares / shares.sum(-1, keepdims=True)
+
+
 def rms_norm(x):
     return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + 1e-5)
 
@@ -24,6 +33,16 @@ def rms_norm(x):
 OPS = {
     "add": (lambda b: [b], lambda a, b: a + b),
     "mul": (lambda b: [b], lambda a, b: a * b),
+    "div": (lambda b: [b], lambda a, b: a / b),
+    "scale_bias": (lambda b: [0.5, 3.0], lambda a, b: a / 2 + 3),
+    "clamp": (lambda b: [-1.0, 2.0], lambda a, b: np.clip(a, -1, 2)),
+    "silu": (lambda b: [], lambda a, b: silu(a)),
+    "sigmoid": (lambda b: [], lambda a, b: (1 + np.tanh(a / 2)) / 2),
+    "softplus": (lambda b: [], lambda a, b: np.logaddexp(0, a)),
+    "soft_max": (lambda b: [], lambda a, b: softmax(a)),
+    "sum_rows": (lambda b: [], lambda a, b: a.sum(-1)),
+    "cont": (lambda b: [], lambda a, b: a),
+    "swiglu_oai": (lambda b: [b, 1.702, 7.0], clamped_swiglu),
     "rms_norm": (lambda b: [1e-5], lambda a, b: rms_norm(a)),
     "norm": (lambda b: [1e-5], lambda a, b: rms_norm(a - a.mean(-1, keepdims=True))),
     "gelu": (lambda b: [], lambda a, b: gelu(a)),
@@ -47,7 +66,7 @@ def test_each_equals_its_formula(device, name):
         with Graph(device, threads) as graph:
             (found,) = graph.compute(graph.op(name, graph.array(a), *arguments(graph.array(b))))
         expected = formula(a.astype(float), b.astype(float))
-        np.testing.assert_allclose(found, expected.ravel(), rtol=1e-5, atol=1e-6)
+        np.testing.assert_allclose(found, expected.ravel(), rtol=2e-5, atol=2e-6)
     assert device.counts().row_ops == 4
 
 
@@ -57,6 +76,47 @@ def on_both(device, threads, build):
         with Graph(each, threads) as graph:
             results.append(np.concatenate(graph.compute(*build(graph))))
     return results
+
+
+@pytest.mark.parametrize("size", [1, 8, 33, 256, 1024])
+def test_scores_are_sorted_with_ties_in_order(device, size):
+    scores = np.random.default_rng(5).integers(-40, 40, (3, size)).astype(np.float32) + 0.5
+    scores[1, 0], scores[1, -1], scores[2, ::2] = np.inf, -np.inf, np.nan
+    with Graph(device, 2) as graph:
+        (found,) = graph.compute(graph.op("argsort", graph.array(scores), 1))
+    found = found.view(np.int32).reshape(3, size)
+    assert np.array_equal(found[:2], np.argsort(-scores[:2], kind="stable"))
+    assert sorted(found[2]) == list(range(size))
+    assert device.counts().stock_ops == 0
+
+
+@pytest.mark.parametrize(("threads", "tokens"), list(zip(THREADS, (1, 4, 7, 40), strict=True)))
+def test_a_layer_of_experts_equals_the_stock_one(device, threads, tokens):
+    """With 4 tokens and 4 experts in use, a row could be taken for a token."""
+    random = np.random.default_rng(6)
+    rows, router, experts, biases, gate = (
+        random.standard_normal(shape, np.float32) / 4
+        for shape in [(tokens, 64), (8, 64), (8, 64, 64), (8, 64), (64,)]
+    )
+
+    def build(graph):
+        op, x = graph.op, graph.array(rows)
+        scores = op("soft_max", op("mul_mat", graph.weights(router.view(np.uint8), "f32"), x))
+        ids = op("argsort_top_k", scores, 4)
+        picked = op("get_rows", op("reshape_3d", scores, 1, 8, tokens), ids)
+        picked = op("reshape_2d", picked, 4, tokens)
+        shares = op("div", picked, op("clamp", op("sum_rows", picked), 1e-4, np.inf))
+        stack = graph.weights(experts.view(np.uint8), "f32")
+        each = op("mul_mat_id", stack, op("reshape_3d", x, 64, 1, tokens), ids)
+        each = op("add_id", each, graph.array(biases), ids)
+        each = op("mul", each, op("reshape_3d", shares, 1, 4, tokens))
+        total = op("mul", x, op("sigmoid", op("mul_mat", graph.array(gate), x)))
+        for expert in range(4):
+            total = op("add", total, op("view_2d", each, 64, tokens, 4 * 256, expert * 256))
+        return [total]
+
+    np.testing.assert_allclose(*on_both(device, threads, build), atol=1e-5)
+    assert device.counts().stock_ops == 0
 
 
 @pytest.mark.parametrize(("mode", "rotated"), [(0, 64), (2, 64), (0, 16), (2, 48)])

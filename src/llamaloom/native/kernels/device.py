@@ -18,6 +18,7 @@ from llamaloom.native.library import library
 
 LIBRARY = Path(__file__).with_name("libloom.so")
 PANEL = 32
+_LEAST_ROWS = 8
 
 _Finder = ctypes.CFUNCTYPE(c_void_p, c_char_p)
 
@@ -37,13 +38,15 @@ class Counts(NamedTuple):
     products: int
     attentions: int
     row_ops: int
+    recurrences: int
+    stock_ops: int
 
 
 def is_packed(tensor: TensorInfo) -> bool:
     """Whether the kernels take a matrix of this type and shape. plug/weights.c decides the same."""
     *stack, rows, depth = (1, *tensor.shape)
     whole_panels = rows % PANEL == 0 or math.prod(stack) == 1
-    return tensor.type in PACKED_TYPES and depth % 32 == 0 and rows >= PANEL and whole_panels
+    return tensor.type in PACKED_TYPES and depth % 32 == 0 and rows >= _LEAST_ROWS and whole_panels
 
 
 class Kernels:

@@ -2,11 +2,10 @@
 // (plug/). Nothing here knows of ggml. Each file in sets/ fills one `struct kernels`.
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "formats.h"
 
-#define INLINE static inline __attribute__((always_inline))
+#include <stddef.h>
+
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
@@ -17,45 +16,25 @@ INLINE int64_t round_up(int64_t count, int64_t size) { return divide_up(count, s
 
 // ---- Matrices
 
-enum format { Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K, F16, BF16, FORMATS };
-
-// A block of a GGUF row is some 32-bit words and some halves. Packing interleaves the blocks of
-// PANEL output columns: first [word][column], then [half][column]. So one load gives the same word
-// of many columns, no sum ever crosses lanes, and a packed matrix is no larger than the file's.
-enum { PANEL = 32 };
-
-struct layout {
-    int weights;
-    int words_at, words;
-    int halves_at, halves;
-    // Added to each signed weight, because the processor multiplies unsigned by signed bytes.
-    int offset;
-};
-
-static const struct layout LAYOUTS[FORMATS] = {
-    [Q8_0] = {.weights = 32, .words_at = 2, .words = 8, .halves = 1, .offset = 128},
-    [Q4_0] = {.weights = 32, .words_at = 2, .words = 4, .halves = 1},
-    [Q5_0] = {.weights = 32, .words_at = 2, .words = 5, .halves = 1},
-    [Q4_K] = {.weights = 256, .words_at = 4, .words = 35, .halves = 2},
-    [Q5_K] = {.weights = 256, .words_at = 4, .words = 43, .halves = 2},
-    [Q6_K] = {.weights = 256, .words = 52, .halves_at = 208, .halves = 1, .offset = 32},
-    [F16] = {.weights = 32, .halves = 32},
-    [BF16] = {.weights = 32, .halves = 32},
-};
-
-INLINE int block_bytes(enum format format) {
-    return 4 * LAYOUTS[format].words + 2 * LAYOUTS[format].halves;
-}
-
-INLINE bool is_quantized(enum format format) { return format < F16; }
-
 // 32 activations, rounded to bytes. A value is its byte, times its scale, times the row's unit.
-// `scale` and `correction` hold what the set's multiplication takes for each 16 of them.
 struct group {
     int32_t bytes[8];
+    // What the set's multiplication takes for each 16 of them.
     int32_t scale[2];
-    int32_t correction[2];
+    union {
+        // For weights with an offset.
+        int32_t correction[2];
+        float half_sum[2];
+    };
     float sum;
+    // The unit of the group before, over this one's. It is set only in a row that is `uneven`.
+    float rescale;
+};
+
+// How a row was rounded. `unit` is that of its last group.
+struct rounding {
+    float unit;
+    bool uneven;
 };
 
 // The most rows that go through a panel at once. Their sums must stay in the first cache.
@@ -65,11 +44,13 @@ struct chunk {
     int rows;
     int64_t depth;
     float *out[CHUNK];
-    // For F16 and BF16.
+    // For weights that are floats.
     const float *in[CHUNK];
     // Only for quantized weights: [depth / 32][rows], and [rows].
     const struct group *groups;
-    const float *units;
+    const struct rounding *roundings;
+    // Whether any row is.
+    bool uneven;
 };
 
 // ---- Attention
@@ -113,17 +94,61 @@ INLINE struct partial *partial_at(const struct attention *a, const struct partia
     return (struct partial *)((char *)first + index * partial_bytes(a));
 }
 
+// ---- Recurrent layers. Strides are in floats.
+
+enum { LEAST_TAPS = 3, MOST_TAPS = 4, CHANNEL_RUN = 256, MOST_DELTA_SIZE = 512 };
+
+struct convolution {
+    // Weights are [channel][tap], and a sequence's state is its last inputs, [channel][tap - 1].
+    const float *weights, *before, *in;
+    // `out` is [sequence][token][channel].
+    float *after, *out;
+    int64_t before_sequence, after_sequence, in_token, in_sequence;
+    int taps, tokens, channels, sequences;
+};
+
+// Where something is for the first token, and how far on for each next.
+struct series {
+    const float *first;
+    int64_t step;
+};
+
+// Some rows of one head's state, through all the tokens of one sequence. A row belongs to one
+// channel of the values and of the output. `after` may be `before`.
+struct delta_net {
+    struct series query, key, value, gate, beta;
+    const float *before;
+    float *after, *out;
+    int64_t out_step;
+    int size, rows, tokens;
+    bool gate_by_channel;
+};
+
+// ---- Rows
+
+enum { MOST_SORTED = 1024 };
+
+// Functions of the values a and b, with the constants p and q. loops/rows.h has their formulas.
+// clang-format off
+#define EACH_MAP(X) \
+    X(ADD) X(MULTIPLY) X(DIVIDE) X(AFFINE) X(CLAMP) X(GELU) X(SILU) X(SIGMOID) X(SOFTPLUS) \
+    X(SWIGLU) X(GEGLU) X(CLAMPED_SWIGLU)
+// clang-format on
+
+enum map { EACH_MAP(LISTED) MAPS };
+
 // ---- One instruction set
 
 struct kernels {
     // The queries that `attend_shared` takes through a cell at once, and the least head size.
     int query_tile, lanes;
 
-    // Writes a row's groups `stride` apart, and returns its unit.
-    float (*quantize)(const float *x, int64_t depth, int offset, struct group *out, int stride);
-    // Fills `columns` outputs of each row, from `column` on.
-    void (*multiply[FORMATS])(const uint8_t *panel, const struct chunk *, int64_t column,
-                              int columns);
+    // Writes a row's groups `stride` apart.
+    struct rounding (*quantize)(const float *x, int64_t depth, int offset, struct group *out,
+                                int stride);
+    // Fills each row's outputs from column `begin`, a panel's first, to `end`.
+    void (*multiply[FORMATS])(const uint8_t *weights, const struct chunk *, int64_t begin,
+                              int64_t end);
 
     size_t (*attention_scratch)(const struct attention *, int rows);
     // One KV head of `rows` rows. `out` is [row][head], and starts at the first of them.
@@ -134,12 +159,18 @@ struct kernels {
                        struct partial *out, float *scratch);
     void (*merge)(const struct partial *const *parts, int count, float sink, int size, float *out);
 
+    // `count` channels from `first` on. It is a multiple of 16, and at most CHANNEL_RUN.
+    void (*convolve)(const struct convolution *, int first, int count);
+    void (*delta_net)(const struct delta_net *);
+
+    float (*sum)(const float *x, int64_t size);
+    // The indices of the values, the largest first. Equal values keep their order.
+    void (*sort_descending)(int32_t *out, const float *x, int size);
+
     // Each of these allows `out` to be one of its inputs.
-    void (*add)(float *out, const float *a, const float *b, int64_t size);
-    void (*scale)(float *out, const float *a, const float *b, int64_t size);
-    void (*swiglu)(float *out, const float *gate, const float *up, int64_t size);
-    void (*geglu)(float *out, const float *gate, const float *up, int64_t size);
-    void (*gelu)(float *out, const float *x, int64_t size);
+    void (*softmax)(float *out, const float *x, int64_t size);
+    // With no `b`, each of its values is `p`.
+    void (*map[MAPS])(float *out, const float *a, const float *b, int64_t size, float p, float q);
     void (*normalize)(float *out, const float *x, int64_t size, bool centre, float epsilon);
     // `turns` holds a cosine and a sine wherever `x` holds the two halves of a pair.
     void (*rotate)(float *out, const float *x, const float *turns, int size, bool adjacent);

@@ -13,28 +13,28 @@ from llamaloom.native.kernels.graph import ggml
 Array = NDArray[Any]
 
 _SCALE_STEPS = np.float32(8000)
-# Where the halves that scale a block are, in bytes.
-_SCALES = {"q4_k": slice(0, 4), "q5_k": slice(0, 4), "q6_k": slice(208, 210)}
+_SMALL_SCALE, _FINER = 7, np.float32(1024)
+# Their codes fill a byte.
+_WIDE_TYPES = ("q8_0", "iq4_nl", "iq4_xs")
 
 
 def random_blocks(random: np.random.Generator, kind: str, shape: tuple[int, ...]) -> Array:
-    """The bytes of finite weights of that type and shape. Every other bit is as likely 0 as 1."""
-    if kind == "f16":
-        return random.standard_normal(shape).astype(np.float16).view(np.uint8)
-    if kind == "bf16":
-        bits = random.standard_normal(shape, np.float32).view(np.uint32)
-        return (bits >> 16).astype(np.uint16).view(np.uint8)
+    """The bytes of weights of that type and shape: random bits, from blocks of an ordinary size."""
     layout = BY_NAME[kind]
-    size = (*shape[:-1], shape[-1] // layout.block, layout.block_bytes)
-    blocks = random.integers(0, 256, size, np.uint8)
-    scales = blocks[..., _SCALES.get(kind, slice(0, 2))].view(np.float16)
-    scales[...] = random.standard_normal(scales.shape) * 1e-3
+    drawn = random.integers(0, 256, ((1 << 15) // layout.block_bytes, layout.block_bytes), np.uint8)
+    with np.errstate(invalid="ignore"):
+        sizes = np.abs(weights(drawn, kind)).max(-1)
+    blocks = random.choice(
+        drawn[(sizes > 0.02) & (sizes < 2)], (*shape[:-1], shape[-1] // layout.block)
+    )
     return blocks.reshape(*shape[:-1], -1)
 
 
 def weights(blocks: Array, kind: str) -> Array:
     """The numbers that those bytes stand for, by llama.cpp's own scalar code."""
     layout, data = BY_NAME[kind], np.ascontiguousarray(blocks)
+    if kind == "f32":
+        return data.view(np.float32).astype(np.float64)
     values = np.empty(data.size // layout.block_bytes * layout.block, np.float32)
     name = {"f16": "fp16_to_fp32_row", "bf16": "bf16_to_fp32_row"}.get(kind)
     ggml(
@@ -45,24 +45,51 @@ def weights(blocks: Array, kind: str) -> Array:
 
 def rounded(rows: Array, kind: str, *, vnni: bool) -> Array:
     """The activations as they are multiplied. loops/quantize.h gives the reasons."""
-    if kind in ("f16", "bf16"):
+    if BY_NAME[kind].block == 1:
         return rows.astype(np.float64)
-    top = np.abs(rows).max(-1, keepdims=True)
+    groups = rows.reshape(*rows.shape[:-1], -1, 32)
+    top = np.abs(groups).max((-1, -2), keepdims=True)
     with np.errstate(all="ignore"):
-        steps = rows * np.where(top > 1e-30, _SCALE_STEPS / top, np.float32(0))
+        steps = groups * np.where(top > 1e-30, _SCALE_STEPS / top, np.float32(0))
+    result, scales = _rounded_steps(steps, kind, vnni)
+    small = scales.max(-1, keepdims=True) <= _SMALL_SCALE
+    finer = small & (small.mean(-2, keepdims=True) >= 0.5) & (top > 1e-20) & (not vnni)
+    again, _ = _rounded_steps(steps * _FINER, kind, vnni)
+    result = np.where(finer, again / _FINER, result) * top / (127 * _SCALE_STEPS)
+    return result.reshape(rows.shape)
+
+
+def _rounded_steps(steps: Array, kind: str, vnni: bool) -> tuple[Array, Array]:
+    """Each value as a byte times its scale, and the scales of each group."""
     # The axes are: 32 values, 16 of them, 8 of those, 4 of those, the lane, the pair.
     values = steps.reshape(-1, 2, 2, 2, 2, 2)
     reach = np.abs(values).max((1, 2, 3, 4, 5) if vnni else (2, 3, 5), keepdims=True)
-    if kind == "q8_0" and not vnni:
+    if kind in _WIDE_TYPES and not vnni:
         pairs = np.abs(values.sum(5, keepdims=True)).max((2, 3), keepdims=True)
         total = np.abs(values)
         for axis in (2, 5, 3):
             total = total.sum(axis, keepdims=True)
         reach = np.maximum(np.maximum(reach, pairs), total * (np.float32(127) / np.float32(251)))
-    scale = np.maximum(np.ceil(reach), 1)
+    scale = np.maximum(reach, np.float32(1e-20)) if vnni else np.maximum(np.ceil(reach), 1)
     whole = np.rint(values * (np.float32(127) / scale)).astype(np.float64)
-    result: Array = (whole * scale).reshape(rows.shape) * top / (127 * _SCALE_STEPS)
-    return result
+    return (whole * scale).reshape(steps.shape), scale.reshape(*steps.shape[:-1], -1)
+
+
+def convolution(state: Array, tokens: Array, weights: Array) -> tuple[Array, Array]:
+    """[token, channel] and the new state, from [channel, tap - 1], that form and [channel, tap]."""
+    joined = np.hstack([state, tokens.T]).astype(np.float64)
+    windows = np.lib.stride_tricks.sliding_window_view(joined, weights.shape[1], axis=1)
+    return np.einsum("ctk,ck->tc", windows, weights), joined[:, len(tokens) :]
+
+
+def delta_net(state: Array, *tokens: Array) -> tuple[Array, Array]:
+    """One head's outputs and new state, from each token's query, key, value, gate and beta."""
+    state, outputs = state.astype(np.float64), []
+    for query, key, value, gate, beta in zip(*tokens, strict=True):
+        state = state * np.exp(gate)
+        state = state + np.outer(beta * (value - (state * key).sum(1)), key)
+        outputs.append((state * query).sum(1) / np.sqrt(len(query)))
+    return np.array(outputs), state
 
 
 def attention(

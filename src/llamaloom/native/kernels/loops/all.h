@@ -14,7 +14,10 @@
 
 #include "attend_own.h"
 #include "merge.h"
+#include "recurrent.h"
 #include "rows.h"
+
+#include "routing.h"
 
 INLINE void prefetch_outputs(const struct chunk *chunk, int64_t column) {
     for (int row = 0; row < chunk->rows; row++)
@@ -24,7 +27,7 @@ INLINE void prefetch_outputs(const struct chunk *chunk, int64_t column) {
 
 static void write_sums(const float *sums, const struct chunk *chunk, int64_t column, int columns) {
     for (int row = 0; row < chunk->rows; row++, sums += PANEL) {
-        const float unit = chunk->units ? chunk->units[row] : 1;
+        const float unit = chunk->roundings ? chunk->roundings[row].unit : 1;
         float *out = chunk->out[row] + column;
         UNROLLED (v, PANEL / LANES)
             if (v * LANES < columns)
@@ -32,23 +35,37 @@ static void write_sums(const float *sums, const struct chunk *chunk, int64_t col
     }
 }
 
+typedef void panel_loop(enum format, const uint8_t *, int, size_t, const struct chunk *, float *);
+
+// With several panels at once, the columns are cut into as many runs, which are read side by side.
+INLINE void multiply(enum format format, panel_loop *loop, const uint8_t *weights,
+                     const struct chunk *chunk, int64_t begin, int64_t end) {
+    _Alignas(64) float sums[CHUNK * PANEL];
+    const size_t row_bytes = chunk->depth / LAYOUTS[format].weights * block_bytes(format);
+    const int runs = is_quantized(format) && chunk->rows <= FEW_ROWS ? MOST_PANELS : 1;
+    const int64_t run = round_up(divide_up(end - begin, runs), PANEL);
+    for (int64_t column = begin; column < begin + run; column += PANEL) {
+        const int panels = divide_up(end - column, run);
+        prefetch_outputs(chunk, column);
+        loop(format, weights + column * row_bytes, panels, run * row_bytes, chunk, sums);
+        for (int64_t p = 0, at = column; p < panels; p++, at += run)
+            write_sums(sums + p * chunk->rows * PANEL, chunk, at, MIN(PANEL, end - at));
+    }
+}
+
 #define MULTIPLIER(format, loop)                                                                   \
-    static void multiply_##format(const uint8_t *panel, const struct chunk *chunk, int64_t column, \
-                                  int columns) {                                                   \
-        _Alignas(64) float sums[CHUNK * PANEL];                                                    \
-        prefetch_outputs(chunk, column);                                                           \
-        loop(format, panel, chunk, sums);                                                          \
-        write_sums(sums, chunk, column, columns);                                                  \
+    static void multiply_##format(const uint8_t *weights, const struct chunk *chunk,               \
+                                  int64_t begin, int64_t end) {                                    \
+        multiply(format, loop, weights, chunk, begin, end);                                        \
     }
 
-MULTIPLIER(Q8_0, multiply_bytes)
-MULTIPLIER(Q4_0, multiply_bytes)
-MULTIPLIER(Q5_0, multiply_bytes)
-MULTIPLIER(Q4_K, multiply_bytes)
-MULTIPLIER(Q5_K, multiply_bytes)
-MULTIPLIER(Q6_K, multiply_bytes)
-MULTIPLIER(F16, multiply_floats)
-MULTIPLIER(BF16, multiply_floats)
+#define BYTE_MULTIPLIER(format) MULTIPLIER(format, multiply_bytes)
+#define FLOAT_MULTIPLIER(format) MULTIPLIER(format, multiply_floats)
+#define MULTIPLIER_NAME(format) multiply_##format,
+#define MAP_NAME(name) map_##name,
+
+EACH_QUANTIZED(BYTE_MULTIPLIER)
+EACH_FLOAT(FLOAT_MULTIPLIER)
 
 static size_t attention_scratch(const struct attention *a, int rows) {
     return MAX(shared_scratch(a, rows), own_scratch(a)) * sizeof(float);
@@ -58,23 +75,17 @@ const struct kernels KERNELS = {
     .query_tile = QUERY_TILE,
     .lanes = LANES,
     .quantize = quantize,
-    .multiply = {[Q8_0] = multiply_Q8_0,
-                 [Q4_0] = multiply_Q4_0,
-                 [Q5_0] = multiply_Q5_0,
-                 [Q4_K] = multiply_Q4_K,
-                 [Q5_K] = multiply_Q5_K,
-                 [Q6_K] = multiply_Q6_K,
-                 [F16] = multiply_F16,
-                 [BF16] = multiply_BF16},
+    .multiply = {EACH_QUANTIZED(MULTIPLIER_NAME) EACH_FLOAT(MULTIPLIER_NAME)},
     .attention_scratch = attention_scratch,
     .attend_shared = attend_shared,
     .attend_own = attend_own,
     .merge = merge,
-    .add = add,
-    .scale = scale,
-    .swiglu = swiglu,
-    .geglu = geglu,
-    .gelu = gelu,
+    .convolve = convolve,
+    .delta_net = apply_delta_net,
+    .sum = sum,
+    .softmax = softmax,
+    .sort_descending = sort_descending,
+    .map = {EACH_MAP(MAP_NAME)},
     .normalize = normalize,
     .rotate = rotate,
     .narrow = narrow,

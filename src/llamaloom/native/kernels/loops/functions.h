@@ -20,7 +20,7 @@ INLINE floats damped(floats y, floats x) { return y / (1 + power_of_two(smaller(
 INLINE floats hyperbolic_tangent(floats x) { return 1 - damped(all(2), x * (2 * LOG2_E)); }
 
 // Lane i is the sum of the lanes of x[i].
-INLINE __m128 sums_of_four(const floats x[4]) {
+INLINE quad sums_of_four(const floats x[4]) {
     __m256 a = folded(x[0]), b = folded(x[1]), c = folded(x[2]), d = folded(x[3]);
     __m256 ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
     __m256 cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);

@@ -4,11 +4,17 @@
 // lanes, eight to a lane, and then widened by a multiplication that applies a 16-bit scale for
 // free. So each such eight has a scale of its own, which is large enough that no weights can make
 // the lane overflow. Of 16 values, the first lane takes 0, 1, 4, 5, 8, 9, 12 and 13.
+//
+// Scales of 16 bits cannot span a row in which a few values dwarf the rest. Such a row is uneven:
+// its small groups are rounded again, in a finer unit.
 #pragma once
 
 // A row's unit is its largest value over 127 * SCALE_STEPS. A scale is at most 8 * 127 / 251 times
 // this, which fits in 16 bits.
 #define SCALE_STEPS 8000.f
+// A group is small if no scale of it is above this. The finer unit is FINER times less.
+#define SMALL_SCALE 7
+#define FINER 1024.f
 
 typedef __m256 eight;
 
@@ -57,7 +63,8 @@ INLINE void quantize_group(const float *x, float to_steps, int offset, bool full
     }
     __m256i rounded[4];
     UNROLLED (h, 2) {
-        scale[h] = _mm256_max_ps(_mm256_ceil_ps(scale[h]), _mm256_set1_ps(1));
+        scale[h] = _mm256_max_ps(VNNI ? scale[h] : _mm256_ceil_ps(scale[h]),
+                                 _mm256_set1_ps(VNNI ? 1e-20f : 1));
         eight inverse = 127.f / scale[h];
         UNROLLED (i, 2)
             rounded[2 * h + i] = _mm256_cvtps_epi32(values[2 * h + i] * inverse);
@@ -74,11 +81,15 @@ INLINE void quantize_group(const float *x, float to_steps, int offset, bool full
     eight both = _mm256_blend_ps(scale[0], scale[1], 0xF0);
     __m256i scales = _mm256_cvtps_epi32(_mm256_permute_ps(both, 0x88));
     scales = _mm256_packs_epi32(scales, scales);
-    eight total = _mm256_cvtepi32_ps(_mm256_madd_epi16(sums, scales));
+    eight total = _mm256_cvtepi32_ps(_mm256_madd_epi16(sums, VNNI ? _mm256_set1_epi16(1) : scales));
     __m256i minus = _mm256_set1_epi16((short)-offset);
     __m256i correction = VNNI ? _mm256_madd_epi16(sums, minus) : _mm256_mullo_epi16(sums, minus);
-    if (VNNI)
+    if (VNNI) {
         scales = _mm256_castps_si256(both);
+        total *= both;
+    }
+    if (!offset)
+        correction = _mm256_castps_si256(total);
     out->scale[0] = _mm256_extract_epi32(scales, 0);
     out->scale[1] = _mm256_extract_epi32(scales, 4);
     out->correction[0] = _mm256_extract_epi32(correction, 0);
@@ -86,14 +97,35 @@ INLINE void quantize_group(const float *x, float to_steps, int offset, bool full
     out->sum = total[0] + total[4];
 }
 
-static float quantize(const float *x, int64_t depth, int offset, struct group *out, int stride) {
-    const float top = largest_magnitude(x, depth);
+INLINE void round_group(const float *x, float to_steps, int offset, struct group *out) {
+    if (!VNNI && offset == 128)
+        quantize_group(x, to_steps, offset, true, out);
+    else
+        quantize_group(x, to_steps, offset, false, out);
+}
+
+INLINE bool is_small(const struct group *group) {
+    return !((group->scale[0] | group->scale[1]) & ~(SMALL_SCALE * 0x10001));
+}
+
+static struct rounding quantize(const float *x, int64_t depth, int offset, struct group *out,
+                                int stride) {
+    const float top = largest_magnitude(x, depth), unit = top / (127 * SCALE_STEPS);
     const float to_steps = top > 1e-30f ? SCALE_STEPS / top : 0;
-    for (int64_t k = 0; k < depth; k += 32, out += stride) {
-        if (!VNNI && offset == 128)
-            quantize_group(x + k, to_steps, offset, true, out);
-        else
-            quantize_group(x + k, to_steps, offset, false, out);
+    const int64_t groups = depth / 32;
+    int64_t small = 0;
+    for (int64_t i = 0; i < groups; i++) {
+        round_group(x + 32 * i, to_steps, offset, out + i * stride);
+        small += is_small(out + i * stride);
     }
-    return top / (127 * SCALE_STEPS);
+    if (VNNI || 2 * small < groups || !(top > 1e-20f))
+        return (struct rounding){unit, false};
+    float finer = 1;
+    for (int64_t i = 0; i < groups; i++, out += stride) {
+        const float before = finer;
+        finer = is_small(out) ? FINER : 1;
+        round_group(x + 32 * i, to_steps * finer, offset, out);
+        out->rescale = finer / before;
+    }
+    return (struct rounding){unit / finer, true};
 }

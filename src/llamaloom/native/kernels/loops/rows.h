@@ -1,50 +1,61 @@
 // The small operations between the matrices, on one row.
 #pragma once
 
+typedef floats mapped(floats a, floats b, float p, float q);
+
 // Applies `function` to whole vectors, and then to what is left.
-INLINE void map(floats (*function)(floats, floats), float *out, const float *a, const float *b,
-                int64_t size) {
+INLINE void map(mapped *function, float *out, const float *a, const float *b, int64_t size, float p,
+                float q) {
     int64_t i = 0;
     for (; i + LANES <= size; i += LANES)
-        store(out + i, function(load(a + i), load(b + i)));
-    if (i < size)
-        store_some(out + i, function(load_some(a + i, size - i), load_some(b + i, size - i)),
-                   size - i);
+        store(out + i, function(load(a + i), b ? load(b + i) : all(p), p, q));
+    for (floats x = {0}, y = x; i < size; i++) {
+        x[0] = a[i];
+        y[0] = b ? b[i] : p;
+        out[i] = function(x, y, p, q)[0];
+    }
 }
 
-INLINE floats plus(floats a, floats b) { return a + b; }
-INLINE floats times(floats a, floats b) { return a * b; }
-INLINE floats silu_times(floats x, floats up) { return damped(x, x * -LOG2_E) * up; }
+#define MAP(name, value)                                                                           \
+    INLINE floats of_##name(floats a, floats b, float p, float q) { return value; }                \
+    static void map_##name(float *out, const float *a, const float *b, int64_t size, float p,      \
+                           float q) {                                                              \
+        map(of_##name, out, a, b, size, p, q);                                                     \
+    }
+
+INLINE floats clamped(floats x, float least, float most) {
+    return larger(all(least), smaller(all(most), x));
+}
+
+INLINE floats swish(floats x, float slope) { return damped(x, x * (slope * -LOG2_E)); }
 
 // The tanh form of GELU, since (1 + tanh(y)) / 2 is 1 / (1 + exp(-2y)).
-INLINE floats gelu_times(floats x, floats up) {
+INLINE floats gelu(floats x) {
     const float root_of_2_over_pi = 0.79788456f;
-    return damped(x, x * fused(x * x, all(0.044715f), all(1)) * (-2 * LOG2_E * root_of_2_over_pi)) *
-           up;
+    return damped(x, x * fused(x * x, all(0.044715f), all(1)) * (-2 * LOG2_E * root_of_2_over_pi));
 }
 
-INLINE floats gelu_alone(floats x, floats unused) {
-    (void)unused;
-    return gelu_times(x, all(1));
+// log(1 + exp(x)) is max(x, 0) + log(1 + e), with e at most 1. That is 2 * atanh(e / (2 + e)).
+INLINE floats softplus(floats x) {
+    const floats e = power_of_two(magnitude(x) * -LOG2_E), z = e / (2 + e);
+    floats series = {0};
+    UNROLLED (i, 7)
+        series = fused(series, z * z, all(2.f / (13 - 2 * i)));
+    return fused(series, z, larger(all(0), x));
 }
 
-static void add(float *out, const float *a, const float *b, int64_t size) {
-    map(plus, out, a, b, size);
-}
-
-static void scale(float *out, const float *a, const float *b, int64_t size) {
-    map(times, out, a, b, size);
-}
-
-static void swiglu(float *out, const float *gate, const float *up, int64_t size) {
-    map(silu_times, out, gate, up, size);
-}
-
-static void geglu(float *out, const float *gate, const float *up, int64_t size) {
-    map(gelu_times, out, gate, up, size);
-}
-
-static void gelu(float *out, const float *x, int64_t size) { map(gelu_alone, out, x, x, size); }
+MAP(ADD, a + b)
+MAP(MULTIPLY, b *a)
+MAP(DIVIDE, a / b)
+MAP(AFFINE, fused(a, all(p), all(q)))
+MAP(CLAMP, clamped(a, p, q))
+MAP(GELU, gelu(a))
+MAP(SILU, swish(a, 1))
+MAP(SIGMOID, damped(all(1), a * -LOG2_E))
+MAP(SOFTPLUS, softplus(a))
+MAP(SWIGLU, swish(a, 1) * b)
+MAP(GEGLU, gelu(a) * b)
+MAP(CLAMPED_SWIGLU, swish(smaller(all(q), a), p) * (clamped(b, -q, q) + 1))
 
 // The mean of (x - centre), or of its square.
 INLINE float moment(const float *x, int64_t size, float centre, bool square) {

@@ -19,10 +19,13 @@
 #define UNROLLED(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < (count); i++)
 #define ROLLED _Pragma("GCC unroll 1")
 
+enum { PANEL_VECTORS = PANEL / LANES };
+
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t shorts __attribute__((vector_size(4 * LANES)));
+typedef float quad __attribute__((vector_size(16)));
 
 // Subtracting zero, unlike adding it, changes no value and so costs no instruction.
 INLINE floats all(float x) { return x - (floats){0}; }

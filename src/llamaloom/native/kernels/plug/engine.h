@@ -16,43 +16,68 @@ enum {
     BACKEND_DEVICE_TYPE_ACCEL = 3,
     GLU_OP_GEGLU = 1,
     GLU_OP_SWIGLU = 2,
+    GLU_OP_SWIGLU_OAI = 3,
     MAX_SRC = 10,
     N_TASKS_MAX = -1,
     OP_NONE = 0,
     OP_ADD = 2,
+    OP_ADD_ID = 3,
     OP_MUL = 6,
+    OP_DIV = 7,
+    OP_SUM_ROWS = 14,
+    OP_CONCAT = 21,
     OP_NORM = 23,
     OP_RMS_NORM = 24,
     OP_MUL_MAT = 28,
     OP_MUL_MAT_ID = 29,
+    OP_SCALE = 31,
     OP_CPY = 33,
+    OP_CONT = 34,
     OP_RESHAPE = 35,
     OP_VIEW = 36,
     OP_PERMUTE = 37,
     OP_TRANSPOSE = 38,
     OP_GET_ROWS = 39,
     OP_SET_ROWS = 41,
+    OP_SOFT_MAX = 43,
     OP_ROPE = 45,
+    OP_CLAMP = 47,
+    OP_ARGSORT = 66,
     OP_FLASH_ATTN_EXT = 71,
+    OP_SSM_CONV = 73,
+    OP_GATED_DELTA_NET = 83,
     OP_UNARY = 89,
     OP_CUSTOM = 93,
     OP_GLU = 98,
     ROPE_TYPE_NORMAL = 0,
     ROPE_TYPE_VISION = 24,
+    SORT_ORDER_DESC = 1,
     STATUS_ALLOC_FAILED = -2,
+    TENSOR_FLAG_OUTPUT = 2,
     TENSOR_FLAG_COMPUTE = 16,
     TYPE_F32 = 0,
     TYPE_F16 = 1,
     TYPE_Q4_0 = 2,
+    TYPE_Q4_1 = 3,
     TYPE_Q5_0 = 6,
+    TYPE_Q5_1 = 7,
     TYPE_Q8_0 = 8,
+    TYPE_Q2_K = 10,
+    TYPE_Q3_K = 11,
     TYPE_Q4_K = 12,
     TYPE_Q5_K = 13,
     TYPE_Q6_K = 14,
+    TYPE_IQ4_NL = 20,
+    TYPE_IQ4_XS = 23,
     TYPE_I32 = 26,
     TYPE_I64 = 27,
     TYPE_BF16 = 30,
+    TYPE_MXFP4 = 39,
+    TYPE_NVFP4 = 40,
+    UNARY_OP_SIGMOID = 7,
     UNARY_OP_GELU = 8,
+    UNARY_OP_SILU = 10,
+    UNARY_OP_SOFTPLUS = 15,
 };
 
 struct backend;
@@ -79,12 +104,20 @@ struct tensor {
     char padding[8];
 };
 
+// ggml_hash_set
+struct tensor_set {
+    size_t size;
+    uint32_t *used;
+    struct tensor **keys;
+};
+
 // ggml_cgraph
 struct graph {
     int size, n_nodes, n_leafs;
     struct tensor **nodes;
-    void *grads, *grad_accs, *leafs, *use_counts;
-    size_t visited_hash_set[3];
+    void *grads, *grad_accs, *leafs;
+    int32_t *use_counts;
+    struct tensor_set visited_hash_set;
     int order;
     uint64_t uid;
 };

@@ -11,9 +11,11 @@ static void look_up(const struct task *task, int64_t begin, int64_t end, void *s
     const struct tensor *node = task->node, *table = node->src[0], *ids = node->src[1];
     for (int64_t i = begin; i < end; i++) {
         const int32_t id = *(int32_t *)((char *)ids->data + i * ids->nb[0]);
-        read_packed_row(table, MIN(MAX(id, 0), table->ne[1] - 1), scratch);
-        ggml.get_type_traits(table->type)
-            ->to_float(scratch, (float *)node->data + i * node->ne[0], node->ne[0]);
+        void *out = (float *)node->data + i * node->ne[0];
+        const bool floats = table->type == TYPE_F32;
+        read_packed_row(table, MIN(MAX(id, 0), table->ne[1] - 1), floats ? out : scratch);
+        if (!floats)
+            ggml.get_type_traits(table->type)->to_float(scratch, out, node->ne[0]);
     }
 }
 

@@ -1,7 +1,8 @@
-// Interleaves the blocks of a panel's rows, and takes them apart again. kernels.h has the layout.
+// Interleaves the blocks of a panel's rows, and takes them apart again. formats.h has the layout.
 #include "plug.h"
 
-// Q5_0's fifth bits: bit 4 * step + byte goes to bit `step` of byte `byte`, where a step finds it.
+// The fifth bits of Q5_0 and Q5_1: bit 4 * step + byte goes to bit `step` of byte `byte`, where a
+// step finds it.
 static uint32_t spread_bits(uint32_t bits) {
     uint32_t out = 0;
     for (int byte = 0; byte < 4; byte++) {
@@ -21,27 +22,29 @@ static uint32_t gather_bits(uint32_t bits) {
 }
 
 INLINE uint32_t converted(enum format format, int index, uint32_t word, bool packing) {
-    if (format == Q5_0 && index == 0)
+    if ((format == Q5_0 || format == Q5_1) && index == 0)
         return packing ? spread_bits(word) : gather_bits(word);
     return format == Q8_0 ? word ^ 0x80808080 : word;
 }
 
-// Copies one row's block into its column of a packed block, or out of it.
+// Copies a run of parts of `size` bytes into their column of `packed`, or out of it.
+INLINE void move_run(enum format format, struct run run, int size, uint8_t *packed, int column,
+                     uint8_t *plain, bool packing) {
+    _Pragma("GCC unroll 8") for (int i = 0; i < run.count; i++) {
+        uint8_t *there = packed + size * (i * PANEL + column), *here = plain + run.at + size * i;
+        uint32_t part = 0;
+        memcpy(&part, packing ? here : there, size);
+        part = size == 4 ? converted(format, i, part, packing) : part;
+        memcpy(packing ? there : here, &part, size);
+    }
+}
+
 INLINE void move_block(enum format format, uint8_t *packed, int column, uint8_t *plain,
                        bool packing) {
-    const struct layout layout = LAYOUTS[format];
-    _Pragma("GCC unroll 8") for (int i = 0; i < layout.words; i++) {
-        uint8_t *there = packed + 4 * (i * PANEL + column), *here = plain + layout.words_at + 4 * i;
-        uint32_t word;
-        memcpy(&word, packing ? here : there, 4);
-        word = converted(format, i, word, packing);
-        memcpy(packing ? there : here, &word, 4);
-    }
-    _Pragma("GCC unroll 8") for (int i = 0; i < layout.halves; i++) {
-        uint8_t *there = packed + 4 * layout.words * PANEL + 2 * (i * PANEL + column);
-        uint8_t *here = plain + layout.halves_at + 2 * i;
-        memcpy(packing ? there : here, packing ? here : there, 2);
-    }
+    const struct layout *of = LAYOUTS + format;
+    move_run(format, of->words, 4, packed + words_start(format) * PANEL, column, plain, packing);
+    move_run(format, of->halves, 2, packed, column, plain, packing);
+    move_run(format, of->bytes, 1, packed + bytes_start(format) * PANEL, column, plain, packing);
 }
 
 INLINE void pack_as(enum format format, uint8_t *panel, const uint8_t *plain, size_t row_bytes,
@@ -59,7 +62,7 @@ void pack_panel(enum format format, uint8_t *panel, const uint8_t *plain, size_t
     if (rows < PANEL)
         memset(panel, 0, PANEL * row_bytes);
     // This makes a copy of the loop for each format.
-    _Pragma("GCC unroll 16") for (enum format each = 0; each < FORMATS; each++) {
+    _Pragma("GCC unroll 32") for (enum format each = 0; each < FORMATS; each++) {
         if (each == format)
             pack_as(each, panel, plain, row_bytes, rows);
     }

@@ -29,7 +29,8 @@ struct settings {
 };
 
 struct counts {
-    _Atomic int64_t packed_bytes, unpacked_bytes, products, attentions, row_ops;
+    _Atomic int64_t packed_bytes, unpacked_bytes, products, attentions, row_ops, recurrences,
+        stock_ops;
 };
 
 struct loom {
@@ -107,8 +108,25 @@ struct task {
     const struct tensor *node;
     const struct kernels *kernels;
     void *memo, *partials;
-    struct region writes, reads[5];
+    // For the operations on rows.
+    int item_rows;
+    enum map map;
+    // `state` is a recurrent layer's, which the task may both read and write.
+    struct region writes, state, reads[6];
     _Alignas(64) _Atomic int64_t taken;
+};
+
+enum { MOST_SLOTS = 256 };
+
+struct program;
+
+// The part that a node plays in a group that is computed as one. The group's first node sets it.
+struct fusion {
+    void (*add)(struct program *, const struct tensor *node, struct fusion *);
+    // The group's main operation, and the node that stores its new state.
+    const struct tensor *main, *store;
+    // A bit for each of the gathered states that is stored where it came from.
+    uint64_t staying[MOST_SLOTS / 64];
 };
 
 // One backend's graph as it is rewritten, and the memory that its tasks work in.
@@ -116,7 +134,10 @@ struct program {
     struct loom *loom;
     struct backend *cpu;
     int threads;
-    struct arena nodes, steps, tasks, scratch, partials;
+    const struct graph *graph;
+    // The tokens of the last product, which the operations after it most likely have too.
+    int64_t tokens;
+    struct arena nodes, steps, tasks, fusions, scratch, partials;
     struct memo activations;
     struct memos plans, turns;
     int node_count, step_count, task_count;
@@ -140,14 +161,40 @@ struct memo *find_memo(struct memos *, const struct tensor *node,
                        bool (*alike)(const struct tensor *, const struct tensor *));
 
 struct region whole(const struct tensor *);
-// The tensor, by row where its rows are evenly spaced.
-struct region by_rows(const struct tensor *);
+// The tensor, by item where its outer dimensions make so many evenly spaced parts.
+struct region by_items(const struct tensor *, int64_t items);
+void add_nothing(struct program *, const struct tensor *, struct fusion *);
+
+INLINE struct fusion *fusion_at(const struct program *p, int at) {
+    return (struct fusion *)p->fusions.data + at;
+}
 
 INLINE struct region region_of(const struct arena *arena) {
     return (struct region){arena->data, arena->bytes, 0};
 }
 
 INLINE int64_t row_count(const struct tensor *t) { return t->ne[1] * t->ne[2] * t->ne[3]; }
+
+INLINE struct region by_rows(const struct tensor *t) { return by_items(t, row_count(t)); }
+
+INLINE const struct tensor *root_of(const struct tensor *t) {
+    return t->view_src ? t->view_src : t;
+}
+
+INLINE bool same_shape(const struct tensor *a, const struct tensor *b) {
+    return !memcmp(a->ne, b->ne, sizeof a->ne);
+}
+
+// Whether each row is a plain array of F32 or F16.
+INLINE bool has_rows(const struct tensor *t, int type) {
+    return t && t->type == type && t->nb[0] == (type == TYPE_F16 ? sizeof(half) : sizeof(float)) &&
+           !is_packed(t);
+}
+
+// Whether all of it is one plain array of F32.
+INLINE bool is_dense(const struct tensor *t) {
+    return has_rows(t, TYPE_F32) && by_rows(t).stride == t->ne[0] * sizeof(float);
+}
 
 INLINE bool is_view(const struct tensor *node) {
     return node->op == OP_NONE || node->op == OP_RESHAPE || node->op == OP_VIEW ||
@@ -172,6 +219,18 @@ bool can_rotate(const struct tensor *node);
 void add_rotation(struct program *, const struct tensor *node);
 // False, and no change, if the node is not one of ours.
 bool add_row_op(struct program *, const struct tensor *node);
+
+// ---- readers.c, convolution.c and delta_net.c
+
+// False unless the node at `at` has just two readers, direct or through views, in this graph.
+bool find_two_readers(const struct graph *, int at, int readers[2]);
+// Whether a node between those two reads or writes the tensor that `t` is or views.
+bool is_used_between(const struct graph *, const struct tensor *t, int after, int before);
+// These two are false, and change nothing, unless the node at `at` begins their group.
+bool add_convolution(struct program *, int at);
+bool add_state_gather(struct program *, int at);
+bool can_apply_delta_net(const struct tensor *node);
+void add_delta_net(struct program *, const struct tensor *node, struct fusion *);
 
 // ---- visibility.c
 

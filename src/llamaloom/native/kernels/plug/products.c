@@ -1,4 +1,5 @@
-// Packed weights times rows: one matrix for all the rows, or for each row an expert of its own.
+// Packed weights times rows: one matrix for all the rows, one of a stack for each run of them, or
+// for each row an expert of its own.
 //
 // The rows are put in order, expert by expert, and cut into chunks. Each chunk is rounded once,
 // and then goes through each panel. Nodes with the same input share the order and the rounding.
@@ -12,7 +13,7 @@ struct batch {
 struct prepared {
     int *count, *order;
     struct batch *batches;
-    float *units;
+    struct rounding *roundings;
     struct group *groups;
     size_t bytes;
 };
@@ -33,7 +34,7 @@ static bool lies_on_panels(const struct tensor *w) {
 bool can_multiply(const struct tensor *node) {
     const struct tensor *w = node->src[0], *x = node->src[1];
     return (node->op == OP_MUL_MAT || has_experts(node)) && is_packed(w) && lies_on_panels(w) &&
-           w->ne[3] == 1 && (w->ne[2] == 1 || has_experts(node)) && x->type == TYPE_F32 &&
+           w->ne[3] == 1 && (w->ne[2] == 1 || x->ne[3] == 1) && x->type == TYPE_F32 &&
            x->nb[0] == sizeof(float) && node->type == TYPE_F32;
 }
 
@@ -53,22 +54,29 @@ static struct prepared prepared_in(void *memo, const struct tensor *node) {
         p.batches = carve(memo, &p.bytes, (w->ne[2] + 1 + rows / CHUNK) * sizeof(struct batch));
     }
     if (is_quantized(format_of(w))) {
-        p.units = carve(memo, &p.bytes, rows * sizeof(float));
+        p.roundings = carve(memo, &p.bytes, rows * sizeof(struct rounding));
         p.groups = carve(memo, &p.bytes, rows * w->ne[0] / 32 * sizeof(struct group));
     }
     return p;
 }
 
-// Without experts, the rows are cut into equal chunks.
-static int chunk_rows(const struct tensor *node) {
-    return divide_up(row_count(node), divide_up(row_count(node), CHUNK));
+// Without experts, each matrix has `rows` rows, which are cut into equal chunks.
+struct cut {
+    int rows, chunks, chunk_rows;
+};
+
+static struct cut cut_of(const struct tensor *node) {
+    const int rows = row_count(node) / node->src[0]->ne[2];
+    const int size = divide_up(rows, divide_up(rows, CHUNK));
+    return (struct cut){rows, divide_up(rows, size), size};
 }
 
 static struct batch batch_at(const struct prepared *p, const struct tensor *node, int index) {
     if (has_experts(node))
         return p->batches[index];
-    const int size = chunk_rows(node);
-    return (struct batch){0, index * size, MIN(size, row_count(node) - index * size)};
+    const struct cut cut = cut_of(node);
+    const int matrix = index / cut.chunks, done = index % cut.chunks * cut.chunk_rows;
+    return (struct batch){matrix, matrix * cut.rows + done, MIN(cut.chunk_rows, cut.rows - done)};
 }
 
 // The experts that a token uses may all read one row.
@@ -110,15 +118,18 @@ static void round_row(const struct task *task, const struct prepared *p, struct 
                       int at) {
     const struct tensor *w = task->node->src[0];
     struct group *groups = p->groups + batch.first * w->ne[0] / 32 + (at - batch.first);
-    p->units[at] =
+    p->roundings[at] =
         task->kernels->quantize(input_of(task->node, p->order ? p->order[at] : at), w->ne[0],
                                 LAYOUTS[format_of(w)].offset, groups, batch.rows);
 }
 
 static void round_rows(const struct task *task, int64_t begin, int64_t end, void *scratch) {
     const struct prepared p = prepared_in(task->memo, task->node);
-    for (int row = begin; row < end; row++)
-        round_row(task, &p, batch_at(&p, task->node, row / chunk_rows(task->node)), row);
+    const struct cut cut = cut_of(task->node);
+    for (int row = begin; row < end; row++) {
+        const int index = row / cut.rows * cut.chunks + row % cut.rows / cut.chunk_rows;
+        round_row(task, &p, batch_at(&p, task->node, index), row);
+    }
 }
 
 static void round_batches(const struct task *task, int64_t begin, int64_t end, void *scratch) {
@@ -138,7 +149,10 @@ static void fill_chunk(struct chunk *chunk, const struct prepared *p, const stru
         chunk->in[i] = p->groups ? NULL : input_of(node, row);
     }
     chunk->groups = p->groups ? p->groups + batch.first * chunk->depth / 32 : NULL;
-    chunk->units = p->units ? p->units + batch.first : NULL;
+    chunk->roundings = p->groups ? p->roundings + batch.first : NULL;
+    chunk->uneven = false;
+    for (int i = 0; p->groups && i < batch.rows; i++)
+        chunk->uneven |= chunk->roundings[i].uneven;
 }
 
 // An item is one panel for one batch.
@@ -151,16 +165,14 @@ static void multiply(const struct task *task, int64_t begin, int64_t end, void *
     for (int64_t item = begin; item < end;) {
         const struct batch batch = batch_at(&p, node, item / panels);
         fill_chunk(&chunk, &p, node, batch);
-        for (int64_t panel = item % panels; panel < panels && item < end; panel++, item++) {
-            const int64_t column = panel * PANEL;
-            const int columns = MIN(PANEL, w->ne[1] - column);
-            if (batch.expert != NO_EXPERT)
-                task->kernels->multiply[format]((uint8_t *)w->data + batch.expert * w->nb[2] +
-                                                    column * w->nb[1],
-                                                &chunk, column, columns);
-            for (int row = 0; batch.expert == NO_EXPERT && row < batch.rows; row++)
-                memset(chunk.out[row] + column, 0, columns * sizeof(float));
-        }
+        const int64_t count = MIN(panels - item % panels, end - item);
+        const int64_t first = item % panels * PANEL, last = MIN(first + count * PANEL, w->ne[1]);
+        if (batch.expert != NO_EXPERT)
+            task->kernels->multiply[format]((uint8_t *)w->data + batch.expert * w->nb[2], &chunk,
+                                            first, last);
+        for (int row = 0; batch.expert == NO_EXPERT && row < batch.rows; row++)
+            memset(chunk.out[row] + first, 0, (last - first) * sizeof(float));
+        item += count;
     }
 }
 
@@ -200,6 +212,7 @@ static void add_preparation(struct program *p, const struct tensor *node) {
 void add_product(struct program *p, const struct tensor *node) {
     const struct tensor *w = node->src[0];
     const bool quantized = is_quantized(format_of(w)), prepared = quantized || has_experts(node);
+    p->tokens = has_experts(node) ? node->ne[2] : row_count(node) / w->ne[2];
     if (prepared && !(p->activations.node && prepared_alike(p->activations.node, node)))
         add_preparation(p, node);
     struct task task = {.run = multiply,
@@ -211,7 +224,7 @@ void add_product(struct program *p, const struct tensor *node) {
     if (has_experts(node))
         task.batches = prepared_in(task.memo, node).count;
     else
-        task.items *= divide_up(row_count(node), chunk_rows(node));
+        task.items *= w->ne[2] * cut_of(node).chunks;
     if (prepared)
         task.reads[0] = region_of(&p->activations.arena);
     if (!quantized)

@@ -64,22 +64,16 @@ static void add_turns(struct program *p, const struct tensor *node, struct memo 
     stock->view_src = NULL;
 }
 
-static struct region by_tokens(const struct tensor *t) {
-    struct region region = whole(t);
-    if (t->nb[2] >= t->nb[1] * t->ne[1])
-        region.stride = t->nb[2];
-    return region;
-}
-
 void add_rotation(struct program *p, const struct tensor *node) {
     struct memo *memo = find_memo(&p->turns, node, turned_alike);
     if (!memo->node)
         add_turns(p, node, memo);
-    add_task(p, &(struct task){.run = rotate,
-                               .sharing = BY_ROW,
-                               .items = node->ne[2],
-                               .node = node,
-                               .memo = memo->arena.data,
-                               .writes = by_tokens(node),
-                               .reads = {by_tokens(node->src[0]), region_of(&memo->arena)}});
+    add_task(
+        p, &(struct task){.run = rotate,
+                          .sharing = BY_ROW,
+                          .items = node->ne[2],
+                          .node = node,
+                          .memo = memo->arena.data,
+                          .writes = by_items(node, node->ne[2]),
+                          .reads = {by_items(node->src[0], node->ne[2]), region_of(&memo->arena)}});
 }

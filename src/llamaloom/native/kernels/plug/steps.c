@@ -38,11 +38,20 @@ struct region whole(const struct tensor *t) {
     return t ? (struct region){t->data, ggml.nbytes(t), 0} : (struct region){0};
 }
 
-struct region by_rows(const struct tensor *t) {
+struct region by_items(const struct tensor *t, int64_t items) {
     struct region region = whole(t);
-    if (t->nb[1] >= t->nb[0] * t->ne[0] && (t->ne[2] == 1 || t->nb[2] == t->nb[1] * t->ne[1]) &&
-        (t->ne[3] == 1 || t->nb[3] == t->nb[1] * t->ne[1] * t->ne[2]))
-        region.stride = t->nb[1];
+    size_t stride = region.bytes;
+    int64_t parts = 1;
+    for (int i = 3; i > 0 && parts < items; i--) {
+        if (t->ne[i] == 1)
+            continue;
+        if (parts > 1 && stride != t->nb[i] * t->ne[i])
+            return region;
+        stride = t->nb[i];
+        parts *= t->ne[i];
+    }
+    if (parts == items && region.bytes <= items * stride)
+        region.stride = stride;
     return region;
 }
 
@@ -50,22 +59,32 @@ static bool overlap(struct region a, struct region b) {
     return a.bytes && b.bytes && a.start < b.start + b.bytes && b.start < a.start + a.bytes;
 }
 
-static bool clash(struct region a, struct region b, bool same_rows) {
-    return overlap(a, b) && !(same_rows && a.stride && a.stride == b.stride && a.start == b.start);
+// `items` is 0 unless the same item of both regions goes to the same thread. They are then safe if
+// what the two touch for one item lies within one stride.
+static bool clash(struct region a, struct region b, int64_t items) {
+    if (!overlap(a, b))
+        return false;
+    const size_t span = MAX(a.start + a.bytes, b.start + b.bytes) - MIN(a.start, b.start);
+    return a.stride != b.stride || span > items * a.stride;
 }
 
 static bool in_lockstep(const struct task *a, const struct task *b) {
     return a->sharing == BY_ROW && b->sharing == BY_ROW && a->items == b->items;
 }
 
-static bool needs_barrier(const struct task *a, const struct task *b) {
-    const bool same_rows = in_lockstep(a, b);
-    if (same_rows && a->items == 1)
+static bool touches(const struct task *task, struct region written, int64_t items) {
+    if (!written.bytes)
         return false;
-    for (int i = 0; i < COUNT(a->reads); i++)
-        if (clash(a->writes, b->reads[i], same_rows) || clash(a->reads[i], b->writes, same_rows))
+    for (int i = 0; i < COUNT(task->reads); i++)
+        if (clash(written, task->reads[i], items))
             return true;
-    return clash(a->writes, b->writes, same_rows);
+    return clash(written, task->writes, items) || clash(written, task->state, items);
+}
+
+static bool needs_barrier(const struct task *a, const struct task *b) {
+    const int64_t items = in_lockstep(a, b) ? a->items : 0;
+    return items != 1 && (touches(b, a->writes, items) || touches(b, a->state, items) ||
+                          touches(a, b->writes, items) || touches(a, b->state, items));
 }
 
 static void forget_if_written(struct memo *memo, struct region written) {
@@ -154,6 +173,8 @@ void add_task(struct program *p, const struct task *given) {
     p->open->count++;
 }
 
+void add_nothing(struct program *p, const struct tensor *node, struct fusion *fusion) {}
+
 static bool computes(const struct tensor *node) {
     return !is_view(node) && node->flags & TENSOR_FLAG_COMPUTE && node->ne[0] && row_count(node);
 }
@@ -165,12 +186,22 @@ static void rewrite(struct program *p, const struct graph *graph) {
     p->activations.node = NULL;
     for (int i = 0; i < MEMOS; i++)
         p->plans.slots[i].node = p->turns.slots[i].node = NULL;
-    int products = 0, attentions = 0, row_ops = 0;
+    p->tokens = 0;
+    if (!p->failed)
+        memset(p->fusions.data, 0, graph->n_nodes * sizeof(struct fusion));
+    int products = 0, attentions = 0, row_ops = 0, recurrences = 0, stock_ops = 0;
     for (int i = 0; i < graph->n_nodes && !p->failed; i++) {
         struct tensor *node = graph->nodes[i];
         if (!computes(node))
             continue;
-        if (can_multiply(node)) {
+        struct fusion *fusion = fusion_at(p, i);
+        if (fusion->add) {
+            fusion->add(p, node, fusion);
+        } else if (add_convolution(p, i) || add_state_gather(p, i)) {
+            recurrences++;
+        } else if (can_apply_delta_net(node)) {
+            add_delta_net(p, node, fusion);
+        } else if (can_multiply(node)) {
             add_product(p, node);
             products++;
         } else if (can_look_up(node)) {
@@ -185,6 +216,7 @@ static void rewrite(struct program *p, const struct graph *graph) {
             row_ops++;
         } else {
             add_node(p, node);
+            stock_ops++;
         }
         forget_memos(p, whole(node));
     }
@@ -193,12 +225,16 @@ static void rewrite(struct program *p, const struct graph *graph) {
         p->loom->counts.products += products;
         p->loom->counts.attentions += attentions;
         p->loom->counts.row_ops += row_ops;
+        p->loom->counts.recurrences += recurrences;
+        p->loom->counts.stock_ops += stock_ops;
     }
 }
 
 int compute_graph(struct program *p, const struct graph *graph) {
     const size_t most = (size_t)MOST_PER_NODE * graph->n_nodes;
     p->failed = false;
+    p->graph = graph;
+    reserve(p, &p->fusions, graph->n_nodes * sizeof(struct fusion));
     reserve(p, &p->nodes, most * sizeof(struct tensor *));
     reserve(p, &p->steps, most * sizeof(struct step));
     reserve(p, &p->tasks, most * sizeof(struct task));
@@ -217,8 +253,8 @@ int compute_graph(struct program *p, const struct graph *graph) {
 }
 
 void free_program(struct program *p) {
-    const struct arena arenas[] = {p->nodes,   p->steps,    p->tasks,
-                                   p->scratch, p->partials, p->activations.arena};
+    const struct arena arenas[] = {
+        p->nodes, p->steps, p->tasks, p->fusions, p->scratch, p->partials, p->activations.arena};
     for (int i = 0; i < COUNT(arenas); i++)
         free(arenas[i].data);
     for (int i = 0; i < MEMOS; i++) {

@@ -10,11 +10,13 @@
 
 enum { MOST_PACKERS = 8, BYTES_PER_PACKER = 1 << 18, HUGE_PAGE = 2 << 20, PIECE_BYTES = 16 << 20 };
 
+// A panel of fewer rows would be mostly padding.
+enum { LEAST_ROWS = 8 };
+
+#define TYPE_OF(format) TYPE_##format,
+
 enum format format_of(const struct tensor *t) {
-    static const int types[FORMATS] = {
-        [Q8_0] = TYPE_Q8_0, [Q4_0] = TYPE_Q4_0, [Q5_0] = TYPE_Q5_0, [Q4_K] = TYPE_Q4_K,
-        [Q5_K] = TYPE_Q5_K, [Q6_K] = TYPE_Q6_K, [F16] = TYPE_F16,   [BF16] = TYPE_BF16,
-    };
+    static const int types[FORMATS] = {EACH_QUANTIZED(TYPE_OF) EACH_FLOAT(TYPE_OF)};
     enum format format = 0;
     while (format < FORMATS && types[format] != t->type)
         format++;
@@ -23,12 +25,8 @@ enum format format_of(const struct tensor *t) {
 
 // A matrix may end in a partial panel, but the experts in a stack must each begin with a new one.
 static bool is_packable(const struct tensor *t) {
-    return format_of(t) < FORMATS && t->ne[0] % 32 == 0 && t->ne[1] >= PANEL &&
+    return format_of(t) < FORMATS && t->ne[0] % 32 == 0 && t->ne[1] >= LEAST_ROWS &&
            (t->ne[1] % PANEL == 0 || row_count(t) == t->ne[1]);
-}
-
-static const struct tensor *root_of(const struct tensor *t) {
-    return t->view_src ? t->view_src : t;
 }
 
 bool is_packed(const struct tensor *t) {

@@ -12,24 +12,41 @@ INLINE floats smaller(floats a, floats b) { return _mm256_min_ps(a, b); }
 
 INLINE floats load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 
-INLINE floats load_bf16(const void *from) {
-    return (floats)((words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);
+// These two widen unsigned numbers.
+INLINE words load_shorts(const void *from) {
+    return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
 }
 
-// Each 16-bit lane is the sum of two products of an unsigned and a signed byte. It saturates.
-INLINE shorts byte_products(words u, words s) {
-    return (shorts)_mm256_maddubs_epi16((__m256i)u, (__m256i)s);
+INLINE words load_bytes(const void *from) {
+    return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
 }
 
-// Each 32-bit lane is the sum of two products of signed 16-bit numbers.
-INLINE words short_products(shorts a, words b) {
-    return (words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+// Each byte of `indices`, under 16, picks a byte of `table`, which repeats its first 16.
+INLINE words look_up(words table, words indices) {
+    return (words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }
 
 #if VNNI
-// Adds four products of an unsigned and a signed byte to each 32-bit lane.
-INLINE words add_byte_products(words sum, words u, words s) {
-    return (words)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)u, (__m256i)s);
+// Sums of products of unsigned and signed bytes: one for each 32 bits.
+typedef words byte_sums;
+
+INLINE byte_sums add_byte_products(byte_sums sums, words u, words s) {
+    return (words)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)u, (__m256i)s);
+}
+
+// `scale` holds floats.
+INLINE floats scaled_sums(byte_sums sums, words scale) { return to_floats(sums) * (floats)scale; }
+#else
+// Here there are two for each 32 bits. The pair of products that is added to each saturates.
+typedef shorts byte_sums;
+
+INLINE byte_sums add_byte_products(byte_sums sums, words u, words s) {
+    return sums + (shorts)_mm256_maddubs_epi16((__m256i)u, (__m256i)s);
+}
+
+// `scale` holds a 16-bit number for each of the two, whose products are then added.
+INLINE floats scaled_sums(byte_sums sums, words scale) {
+    return to_floats((words)_mm256_madd_epi16((__m256i)sums, (__m256i)scale));
 }
 #endif
 

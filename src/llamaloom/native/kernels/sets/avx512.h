@@ -11,21 +11,35 @@ INLINE floats smaller(floats a, floats b) { return _mm512_min_ps(a, b); }
 
 INLINE floats load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 
-INLINE floats load_bf16(const void *from) {
-    return (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
+INLINE words load_shorts(const void *from) {
+    return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
 }
 
-INLINE shorts byte_products(words u, words s) {
-    return (shorts)_mm512_maddubs_epi16((__m512i)u, (__m512i)s);
+INLINE words load_bytes(const void *from) {
+    return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
 }
 
-INLINE words short_products(shorts a, words b) {
-    return (words)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+INLINE words look_up(words table, words indices) {
+    return (words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 }
 
 #if VNNI
-INLINE words add_byte_products(words sum, words u, words s) {
-    return (words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)u, (__m512i)s);
+typedef words byte_sums;
+
+INLINE byte_sums add_byte_products(byte_sums sums, words u, words s) {
+    return (words)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)u, (__m512i)s);
+}
+
+INLINE floats scaled_sums(byte_sums sums, words scale) { return to_floats(sums) * (floats)scale; }
+#else
+typedef shorts byte_sums;
+
+INLINE byte_sums add_byte_products(byte_sums sums, words u, words s) {
+    return sums + (shorts)_mm512_maddubs_epi16((__m512i)u, (__m512i)s);
+}
+
+INLINE floats scaled_sums(byte_sums sums, words scale) {
+    return to_floats((words)_mm512_madd_epi16((__m512i)sums, (__m512i)scale));
 }
 #endif
 
