@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import os
 import tempfile
 from contextlib import closing
 from pathlib import Path
 from random import Random
+from unittest import mock
 
 import click
 import numpy as np
 
 from benchmarks.texts import edits, prose, records
 from llamaloom.host.cpus import usable_cpus
+from llamaloom.models.tensor_types import BY_NAME
 from llamaloom.native.batch import Span
 from llamaloom.native.context import ContextParams, NativeContext
+from llamaloom.native.kernels.choice import Choice, choose
+from llamaloom.native.kernels.device import Kernels
 from llamaloom.native.library import library
 from llamaloom.native.model import NativeModel
 from llamaloom.runtime.sources import resolve
+from tests.native.kernels import builds
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-360M-Instruct",
@@ -36,23 +42,28 @@ _LENGTH = 256
     is_flag=True,
     help="Compare with the publisher's weights in F32, so that their quantization counts too.",
 )
-def main(models: tuple[str, ...], original: bool) -> None:
+@click.option("--type", "kinds", multiple=True, help="Requantize the layers to it. Repeatable.")
+@click.option("--vnni", is_flag=True, help="Add the rounding of VNNI, emulated.")
+def main(models: tuple[str, ...], original: bool, kinds: tuple[str, ...], vnni: bool) -> None:
     """Print the mean KL divergence over 1,024 positions of prose, rules, records and code.
 
     The reference is the file's own weights widened to F32, on the stock kernels. What is left is
     the kernels' own error.
     """
-    click.echo("| Model | Ours | Stock | Ratio |\n|---|---|---|---|")
-    for model in models or MODELS:
-        path = resolve(model)
+    choices = {"Ours": choose(), "Stock": choose(False)}
+    if vnni:
+        emulated = Kernels(builds.emulated())
+        emulated.bind()
+        choices["Ours, VNNI"] = Choice(emulated, "AVX2 VNNI")
+    click.echo(f"| Model | {' | '.join(choices)} |\n|---|{'---|' * len(choices)}")
+    for model, kind in itertools.product(models or MODELS, kinds or [""]):
         with tempfile.TemporaryDirectory() as folder:
+            path = _requantized(resolve(model), folder, kind) if kind else resolve(model)
             wide = resolve(f"{model.split(':')[0]}:F32") if original else widened(path, folder)
-            truth = _log_probabilities(wide, kernels=False)
-        ours, stock = (
-            np.mean(np.sum(np.exp(truth) * (truth - _log_probabilities(path, kernels=k)), -1))
-            for k in (True, False)
-        )
-        click.echo(f"| {model} | {ours:.2e} | {stock:.2e} | {ours / stock:.2f} |")
+            truth = _log_probabilities(wide, choices["Stock"])
+            found = (_log_probabilities(path, choice) for choice in choices.values())
+            cells = [f"{np.mean(np.sum(np.exp(truth) * (truth - one), -1)):.2e}" for one in found]
+        click.echo(f"| {model} {kind} | {' | '.join(cells)} |")
 
 
 def _texts() -> list[str]:
@@ -65,21 +76,36 @@ def _texts() -> list[str]:
     ]
 
 
+class _Override(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("type", ctypes.c_int))
+
+
 def widened(path: Path, folder: str | Path) -> Path:
     """Write the same weights in F32."""
-    api, target = library(), Path(folder, "wide.gguf")
+    return _converted(path, Path(folder, "wide.gguf"), "ALL_F32")
+
+
+def _requantized(path: Path, folder: str, kind: str) -> Path:
+    layers = (_Override * 2)((b"blk", BY_NAME[kind.lower()].code))
+    return _converted(path, Path(folder, "narrow.gguf"), "MOSTLY_Q8_0", ctypes.addressof(layers))
+
+
+def _converted(path: Path, target: Path, file_type: str, overrides: int | None = None) -> Path:
+    api = library()
     options = api.llama_model_quantize_default_params()
-    options.ftype, options.allow_requantize = api.LLAMA_FTYPE_ALL_F32, True
+    options.ftype, options.allow_requantize = getattr(api, f"LLAMA_FTYPE_{file_type}"), True
+    options.tt_overrides = ctypes.cast(overrides, dict(options._fields_)["tt_overrides"])
     if api.llama_model_quantize(os.fsencode(path), os.fsencode(target), ctypes.byref(options)):
-        raise click.ClickException(f"llama.cpp could not widen {path}.")
+        raise click.ClickException(f"llama.cpp could not convert {path}.")
     return target
 
 
-def _log_probabilities(path: Path, *, kernels: bool) -> np.ndarray:
+def _log_probabilities(path: Path, choice: Choice) -> np.ndarray:
     sizes = dict.fromkeys(("pool_size", "cells", "batch_size", "outputs"), _LENGTH)
     rows = []
     with (
-        closing(NativeModel(path, gpu_layers=0, kernels=kernels)) as model,
+        mock.patch("llamaloom.native.model.choose", return_value=choice),
+        closing(NativeModel(path, gpu_layers=0)) as model,
         closing(NativeContext(model, ContextParams(slots=1, **sizes))) as context,
     ):
         context.set_threads(usable_cpus())

@@ -50,3 +50,5 @@ LLAMA_OPTIONS = {"n_ctx": 1024}
 
 # Texts/s: 16 gave 139 and 32 gave 159.
 TRANSFORMERS_BATCH = 32
+
+ONNX_BATCH_TOKENS = 512

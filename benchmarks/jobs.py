@@ -142,6 +142,10 @@ def _embed(random: Random) -> Job:
     return EmbedJob(texts=[f"{index}. {random.choice(makers)()}" for index in range(512)])
 
 
+def _embed_long(random: Random) -> Job:
+    return EmbedJob(texts=[prose.chronicle(random, 220) for _ in range(96)])
+
+
 def _latency(random: Random) -> Job:
     return LatencyJob(
         prompts=prose.questions(random, 8),
@@ -195,10 +199,11 @@ JOBS = {
     "embed": Entry(
         _embed,
         "texts",
-        (_SERVER, "transformers"),
+        ("onnxruntime", _SERVER, "transformers"),
         others=("llamaloom-stock", _HTTP, _DEFAULTS, "Llama"),
         model=ENCODER,
     ),
+    "embed-long": Entry(_embed_long, "texts", ("onnxruntime",), others=(), model=ENCODER),
     "latency": Entry(_latency, "tokens", (_SERVER,), others=(_DEFAULTS,), subject=_HTTP),
 }
 

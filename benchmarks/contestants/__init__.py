@@ -10,6 +10,7 @@ CONTESTANTS = {
     "llama-server-defaults": "with no flags but the model and the threads",
     "Llama": "llama-cpp-python's class",
     "transformers": "PyTorch in float32",
+    "onnxruntime": "in dynamic int8, with its attention fused",
     "llamaloom-plain": "in process, with speculate=False",
     "llamaloom-stock": "in process, with kernels=False",
     "llamaloom-http": "`llamaloom serve`, through the client that drives llama-server",
@@ -30,6 +31,10 @@ def start(setup: Setup) -> Contestant:
         from benchmarks.contestants.pytorch import Transformers
 
         return Transformers(setup)
+    if setup.contestant == "onnxruntime":
+        from benchmarks.contestants.onnx import OnnxRuntime
+
+        return OnnxRuntime(setup)
     from benchmarks.contestants import servers
 
     return servers.start(setup)

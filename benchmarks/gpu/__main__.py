@@ -14,7 +14,7 @@ from benchmarks.contestants.base import Contestant, Setup
 from benchmarks.gpu import card
 from benchmarks.gpu.flags import candidates
 from benchmarks.gpu.jobs import JOBS, make_job
-from benchmarks.gpu.race import PEER, race
+from benchmarks.race import PEER, race
 from llamaloom.host.cpus import usable_cpus
 from llamaloom.models.inspection import read_gguf
 
@@ -48,7 +48,7 @@ def main(model: Path, jobs: tuple[str, ...], names: tuple[str, ...], **given: An
         for job in jobs or JOBS:
             needed = make_job(job, 0).in_flight
             able = {flags: one for flags, one in servers.items() if streams[flags] >= needed}
-            flags, rounds = race(job, ours, able, given["pairs"], card.measured)
+            flags, rounds = race(job, make_job, ours, able, given["pairs"], card.measured)
             setting = {"GPU": card.name(), "Model": model.name, "llama-server's flags": flags}
             unit = "records" if job == "extract" else "tokens"
             measured[job] = results.JobResult(unit, names[0], setting, rounds)

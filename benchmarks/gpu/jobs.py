@@ -7,6 +7,7 @@ from random import Random
 from typing import Any
 
 from benchmarks.jobs import ChatJob
+from benchmarks.race import numbered
 from benchmarks.texts import prose, records
 
 # Random weights never close a string or end a number, so the schema has to.
@@ -20,13 +21,9 @@ SCHEMA: dict[str, Any] = {
 }
 
 
-def _numbered(random: Random, text: str) -> str:
-    return f"{random.randrange(10**5, 10**6)}. {text}"
-
-
 def _streams(count: int) -> Callable[[Random], ChatJob]:
     def make(random: Random) -> ChatJob:
-        prompts = [_numbered(random, random.choice(prose.QUESTIONS)) for _ in range(count)]
+        prompts = [numbered(random, random.choice(prose.QUESTIONS)) for _ in range(count)]
         return ChatJob(conversations=[[text] for text in prompts], max_tokens=256, in_flight=count)
 
     return make
@@ -35,7 +32,7 @@ def _streams(count: int) -> Callable[[Random], ChatJob]:
 def _shared_prefix(random: Random) -> ChatJob:
     return ChatJob(
         conversations=[prose.enquiries(random, 1) for _ in range(64)],
-        system=_numbered(random, prose.house_rules(random, 500)),
+        system=numbered(random, prose.house_rules(random, 500)),
         max_tokens=64,
         in_flight=32,
     )
@@ -46,7 +43,7 @@ def _extract(random: Random) -> ChatJob:
     return ChatJob(
         conversations=[[text] for text, _ in orders],
         answers=[fields for _, fields in orders],
-        system=_numbered(random, records.instruction(random)),
+        system=numbered(random, records.instruction(random)),
         schema=SCHEMA,
         max_tokens=160,
         in_flight=32,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import mmap
 import subprocess
@@ -18,17 +19,23 @@ import numpy as np
 _BYTES = 1 << 30
 
 
+@functools.cache
+def compiled(name: str) -> ctypes.CDLL:
+    """A C file of this folder, built for this processor."""
+    with tempfile.TemporaryDirectory() as folder:
+        built, source = Path(folder, "built.so"), Path(__file__).with_name(name)
+        command = ["cc", "-O3", "-march=native", "-shared", "-fPIC", source, "-o", built]
+        subprocess.run(command, check=True)
+        return ctypes.CDLL(str(built))
+
+
 class Limits:
     """Each limit is the best rate seen on all the threads, over every call of `measure`."""
 
     def __init__(self, threads: int) -> None:
         self.bandwidth = self.products = 0.0
         self._threads = threads
-        with tempfile.TemporaryDirectory() as folder:
-            built, source = Path(folder, "limits.so"), Path(__file__).with_name("limits.c")
-            command = ["cc", "-O3", "-march=native", "-shared", "-fPIC", source, "-o", built]
-            subprocess.run(command, check=True)
-            self._c = ctypes.CDLL(str(built))
+        self._c = compiled("limits.c")
         self._c.read_memory.restype = self._c.multiply_bytes.restype = c_int64
         pages = mmap.mmap(-1, _BYTES, mmap.MAP_PRIVATE)
         pages.madvise(mmap.MADV_HUGEPAGE)

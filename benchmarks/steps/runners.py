@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import subprocess
 import sys
 import zipfile
@@ -33,11 +34,21 @@ class Native:
         )
         self._context = context = NativeContext(self.model, params)
         context.set_threads(self._threads)
-        self.copy, self.truncate = context.copy, context.truncate
+        self.copy = context.copy
+
+    def truncate(self, slot: int, length: int) -> None:
+        if not length:
+            self._context.clear(slot)
+        elif not self._context.truncate(slot, length):
+            raise RuntimeError("The step cannot be undone.")
 
     def decode(self, spans: Sequence[Span]) -> None:
         if self._context.decode(spans) is None:
             raise RuntimeError("The step does not fit in the pool.")
+
+
+class IkError(Exception):
+    """ik_llama.cpp cannot open the model, or cannot take the step."""
 
 
 class Ik:
@@ -70,10 +81,11 @@ class Ik:
         self._ask("d", len(rows), *rows)
 
     def _ask(self, *words: object) -> None:
-        print(*words, file=self._process.stdin, flush=True)
+        with contextlib.suppress(BrokenPipeError):
+            print(*words, file=self._process.stdin, flush=True)
         answer = next((line for line in self._process.stdout if line.startswith("answer")), "")
         if answer.split() != ["answer", "0"]:
-            raise RuntimeError(f"ik_llama.cpp failed on the command {words[0]!r}.")
+            raise IkError(f"ik_llama.cpp failed on the command {words[0]!r}.")
 
 
 def _ik_program() -> Path:

@@ -2,9 +2,9 @@ from contextlib import nullcontext
 
 import pytest
 
+from benchmarks import race
 from benchmarks.contestants.base import Contestant
 from benchmarks.drive import Outcome
-from benchmarks.gpu import race
 from benchmarks.gpu.jobs import JOBS, make_job
 
 
@@ -24,7 +24,12 @@ def test_the_fastest_server_of_the_trial_takes_turns_with_ours(monkeypatch):
         race, "drive", lambda who, _: order.append(who) or Outcome(seconds[who], 8, {})
     )
     flags, rounds = race.race(
-        "1-stream", {"llamaloom": ours}, {"-a": slow, "-b": fast}, 2, lambda: nullcontext({})
+        "1-stream",
+        make_job,
+        {"llamaloom": ours},
+        {"-a": slow, "-b": fast},
+        2,
+        lambda: nullcontext({}),
     )
     assert flags == "-b"
     assert order[6:] == [fast, ours, ours, fast]
