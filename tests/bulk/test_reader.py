@@ -169,8 +169,8 @@ def test_the_lines_that_follow_help_to_tell_polish_from_western_text(cells, enco
 
 
 def test_a_broken_byte_in_utf8_spoils_only_its_row():
-    first, second, third = read("é\n".encode() + b"caf\xc3\nok\n", "in.txt", encoding="UTF-8")
-    assert (first.data, third.data) == ({"text": "é"}, {"text": "ok"})
+    first, second, third = read("Déjà livré à Gênes\n".encode() + b"caf\xc3\nok\n", "in.txt")
+    assert (first.data, third.data) == ({"text": "Déjà livré à Gênes"}, {"text": "ok"})
     assert "Line 2 is not valid UTF-8" in second.error
 
 

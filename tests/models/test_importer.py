@@ -34,6 +34,7 @@ def imported(source):
         ("Q8_0", "q8_0", 3e-3),
         ("Q4_0", "q4_0", 7e-2),
         ("Q4_K_M", "q4_k", 7e-2),
+        ("IQ4_XS", "iq4_xs", 7e-2),
     ],
 )
 def test_each_type_holds_the_weights_to_its_precision(cache, tmp_path, kind, stored, error):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import contextlib
 import io
 import itertools
 import json
@@ -33,6 +32,7 @@ _UNDECODED = re.compile("[\ud800-\udfff]")
 # Every encoding reads other bytes as ASCII. The zeros are those of UTF-16 and UTF-32.
 _TELLING = re.compile(rb"[\0\x80-\xff]")
 _SAMPLE_BYTES = 2**14
+_UTF8_CHARACTERS_A_FAULT = 5
 _REMEDY = "Pass --encoding"
 
 # "surrogateescape" gives up on bytes under 128, which UTF-16 errors contain.
@@ -170,9 +170,9 @@ def _sample(block: bytes, stream: io.BufferedIOBase) -> bytes:
 
 
 def _picked(sample: bytes, name: str, note: Callable[[str], None], remedy: str) -> str:
-    # chardet 6, the last that lm-eval installs with, takes valid UTF-8 for other encodings.
-    with contextlib.suppress(UnicodeDecodeError):
-        codecs.getincrementaldecoder("utf-8")().decode(sample, len(sample) < _SAMPLE_BYTES)
+    # chardet takes UTF-8 for an older encoding if a byte is damaged, and version 6 if it is short.
+    text = sample.decode(errors="replace")
+    if text.count("\ufffd") * _UTF8_CHARACTERS_A_FAULT <= sum(c > "\x7f" for c in text):
         return "UTF-8"
     import chardet
 

@@ -25,6 +25,8 @@ from tests.support.engine_source import dev_cache, engine_source, engine_version
 # The median row's squared error, as a share of its variance. Quantized types round activations
 # differently, and that sends an odd row to another expert.
 LIMITS = {"F16": 1e-6, "Q4_K_M": 2e-3}
+# Their recurrent layers must be recognised: a miss would cost only speed, and so go unseen.
+RECURRENCES = ("qwen35-dense", "qwen35moe-moe", "qwen3next-moe", "lfm2-dense", "mamba2-dense")
 
 
 def generator():
@@ -109,6 +111,7 @@ def verdict(source, kind):
     errors = np.mean((ours[0] - stock[0]) ** 2, -1) / np.var(stock[0], -1)
     error, counts = np.median(errors), ours[1]
     right = error <= LIMITS[kind] and counts.products and not counts.unpacked_bytes
+    right = right and (counts.recurrences or source.stem not in RECURRENCES)
     return "passed" if right else "failed", f"{error:.1e}, at most {errors.max():.1e}, {counts}"
 
 

@@ -22,6 +22,14 @@ static inline __m512i widened_shorts(__m256i x) {
 
 static inline __m512i widened_bytes(__m128i x) { return widened_shorts(_mm256_cvtepu8_epi16(x)); }
 
+// SIMDe's is too slow to run a model on. Neither part of a byte can saturate.
+static inline __m256i byte_dots(__m256i sums, __m256i u, __m256i s) {
+    const __m256i top = _mm256_set1_epi8(-128), ones = _mm256_set1_epi16(1);
+    const __m256i high = _mm256_madd_epi16(_mm256_maddubs_epi16(u & top, s), ones);
+    const __m256i low = _mm256_madd_epi16(_mm256_maddubs_epi16(u & ~top, s), ones);
+    return _mm256_add_epi32(sums, _mm256_add_epi32(high, low));
+}
+
 #undef _mm512_cvtepu8_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtepu16_epi32
@@ -31,4 +39,4 @@ static inline __m512i widened_bytes(__m128i x) { return widened_shorts(_mm256_cv
 #define _mm512_cvtph_ps widened_halves
 #define _mm512_cvtepu16_epi32 widened_shorts
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
-#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm256_dpbusd_avx_epi32 byte_dots

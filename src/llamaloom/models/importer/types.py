@@ -8,7 +8,7 @@ from pathlib import Path
 from llamaloom.errors import ModelError
 
 # These mix several types in one file, by rules that llama.cpp owns.
-ENGINE_TYPES = ("Q4_0", "Q4_K_M")
+ENGINE_TYPES = ("Q4_0", "Q4_K_M", "IQ4_XS")
 IMPORT_TYPES = ("F32", "F16", "BF16", "Q8_0", *ENGINE_TYPES)
 
 Quantize = Callable[[Path, Path, str], None]
