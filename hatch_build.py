@@ -14,7 +14,7 @@ class KernelsHook(BuildHookInterface):
     """Runs the kernels' own build script."""
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        script = runpy.run_path(str(Path(self.root, "src/llamaloom/native/kernels/build.py")))
+        script = runpy.run_path(str(Path(self.root, "src/llamaloom/kernels/build.py")))
         library = script["LIBRARY"]
         try:
             script["build"]()

@@ -9,10 +9,10 @@ import click
 import numpy as np
 
 from llamaloom.host.cpus import usable_cpus
-from llamaloom.native.kernels.choice import choose
-from llamaloom.native.kernels.device import Device
-from llamaloom.native.kernels.graph import Graph
-from llamaloom.native.kernels.selftest import attend
+from llamaloom.kernels.choice import choose
+from llamaloom.kernels.device import Device
+from llamaloom.kernels.graph import Graph
+from llamaloom.kernels.selftest import attend
 
 _CELLS, _HEADS, _KV_HEADS, _SIZE = 32_000, 32, 8, 128
 

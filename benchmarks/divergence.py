@@ -16,15 +16,15 @@ import numpy as np
 
 from benchmarks.texts import edits, prose, records
 from llamaloom.host.cpus import usable_cpus
+from llamaloom.kernels.choice import Choice, choose
+from llamaloom.kernels.device import Kernels
 from llamaloom.models.tensor_types import BY_NAME
 from llamaloom.native.batch import Span
 from llamaloom.native.context import ContextParams, NativeContext
-from llamaloom.native.kernels.choice import Choice, choose
-from llamaloom.native.kernels.device import Kernels
 from llamaloom.native.library import library
 from llamaloom.native.model import NativeModel
 from llamaloom.runtime.sources import resolve
-from tests.native.kernels import builds
+from tests.kernels import builds
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-360M-Instruct",

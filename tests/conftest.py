@@ -7,10 +7,10 @@ from xdist.scheduler import LoadFileScheduling
 
 import llamaloom as ll
 from llamaloom.engine.profile import CPU
+from llamaloom.kernels import choice
 from llamaloom.native.devices import gpus, missing_backend
-from llamaloom.native.kernels import choice
 from llamaloom.runtime import encoding, planning
-from tests.native.kernels import builds
+from tests.kernels import builds
 from tests.support import stand_in_gpu
 from tests.support.tiny_models import KINDS, write_model
 

@@ -3,8 +3,6 @@
 import importlib.util as _imports
 import typing as _typing
 
-from llamaloom.pickles import register_former_modules as _register_former_modules
-
 if _typing.TYPE_CHECKING:
     from llamaloom.exports import *  # noqa: F403
     from llamaloom.exports import __all__ as __all__
@@ -29,6 +27,3 @@ else:
 
         for name in (*exports.__all__, "__all__"):
             globals().setdefault(name, getattr(exports, name))
-
-
-_register_former_modules()

@@ -9,11 +9,11 @@ import re
 import sys
 from pathlib import Path
 
+from llamaloom.kernels.choice import choose
 from llamaloom.models.inspection import read_gguf
 from llamaloom.models.memory import estimate
 from llamaloom.native.batch import Span
 from llamaloom.native.context import ContextParams, NativeContext
-from llamaloom.native.kernels.choice import choose
 from llamaloom.native.library import library
 from llamaloom.native.model import NativeModel
 from llamaloom.runtime.sources import resolve

@@ -10,7 +10,7 @@ import llamaloom as ll
 from llamaloom.models.inspection import read_gguf
 from llamaloom.models.memory import estimate
 from llamaloom.native.model import NativeModel
-from tests.native.kernels.architectures import generator
+from tests.kernels.architectures import generator
 
 
 @pytest.fixture(scope="module")

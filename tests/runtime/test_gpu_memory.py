@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import llamaloom as ll
+from llamaloom.kernels.choice import choose
 from llamaloom.native.base_context import BaseContext
 from llamaloom.native.devices import gpus
-from llamaloom.native.kernels.choice import choose
 from tests.api.llm.test_concurrency import together
 from tests.api.scripts import noise
 from tests.models.sized_models import write_sized_model
@@ -129,7 +129,7 @@ def test_a_gpu_that_is_full_is_left_alone(gpu, tiny_paths, gpu_layers):
     gpu(64 * KIB)
     with ll.LLM(tiny_paths["attention"], threads=1, gpu_layers=gpu_layers) as llm:
         assert len(llm.complete(noise(100), max_tokens=3).tokens) == 3
-        assert llm.model._weights.native.kernels == choose(uses_gpu=False)
+        assert llm.model._weights.native.kernels == choose()
         assert used() == 0
 
 

@@ -14,9 +14,9 @@ from llamaloom.host.cpus import usable_cpus
 from llamaloom.host.files import cache_root
 from llamaloom.host.reservations import available_ram
 from llamaloom.host.sizes import format_bytes
+from llamaloom.kernels.choice import choose
 from llamaloom.models.cache import cached_models
 from llamaloom.native import devices
-from llamaloom.native.kernels.choice import choose
 
 _BINDINGS = "llama-cpp-python"
 
@@ -44,7 +44,7 @@ def _engine_rows() -> list[tuple[str, str]]:
     rows = [
         ("Engine", f"llama.cpp {devices.engine_version()}, in {_BINDINGS} {version(_BINDINGS)}"),
         ("CPU features", " ".join(devices.cpu_features()) or "none"),
-        ("Kernels", str(choose())),
+        ("Kernels", str(choose(on_gpu=bool(devices.gpus())))),
     ]
     for device in devices.devices():
         # llama.cpp reports all of the host's RAM as free, whatever is in use.

@@ -17,12 +17,12 @@ from llamaloom.cli.progress import progress_bars
 from llamaloom.errors import ModelError
 from llamaloom.host.reservations import available_ram
 from llamaloom.host.sizes import format_bytes
+from llamaloom.kernels.choice import Choice, installed
+from llamaloom.kernels.device import is_packed
 from llamaloom.models.inspection import GGUFInfo, read_gguf
 from llamaloom.models.layers import memory_kind, setting
 from llamaloom.models.memory import CACHE_TYPES, MemoryEstimate, estimate
 from llamaloom.models.recommendations import recommended_sampling
-from llamaloom.native.kernels.choice import Choice, installed
-from llamaloom.native.kernels.device import is_packed
 from llamaloom.runtime.sources import resolve
 
 _TEMPLATE = "tokenizer.chat_template"

@@ -11,11 +11,11 @@ from typing import Any
 
 from llamaloom.errors import InputError, InsufficientMemoryError, ModelError
 from llamaloom.host.interrupts import held_interrupts
+from llamaloom.kernels.choice import choose
+from llamaloom.kernels.placement import place, shares_embeddings
 from llamaloom.models.inspection import GGUFInfo, read_gguf
 from llamaloom.native.devices import gpus
 from llamaloom.native.handle import Handle
-from llamaloom.native.kernels.choice import choose
-from llamaloom.native.kernels.placement import place, shares_embeddings
 from llamaloom.native.library import captured_errors, library
 from llamaloom.native.vocabulary import NativeVocabulary
 
@@ -65,7 +65,7 @@ class NativeModel:
         if not uses_gpu:
             self._gpu_indices = []
             params.devices = ctypes.addressof(_NO_DEVICES)
-        self.kernels = choose(kernels and not vocab_only, uses_gpu=uses_gpu)
+        self.kernels = choose(kernels and not vocab_only, on_gpu=uses_gpu and bool(gpus()))
         self.device = None
         with ExitStack() as load:
             if self.kernels.kernels:

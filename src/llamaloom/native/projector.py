@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from llamaloom.errors import InputError, InsufficientMemoryError, ModelError
+from llamaloom.kernels.device import Device
 from llamaloom.lazy import cached_property
 from llamaloom.native.base_context import Floats, float_rows
 from llamaloom.native.batch import Grid
 from llamaloom.native.handle import Handle
-from llamaloom.native.kernels.device import Device
 from llamaloom.native.library import captured_errors, library, log_through
 from llamaloom.native.model import NativeModel, load_failure
 

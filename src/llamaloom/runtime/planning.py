@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from llamaloom.engine.profile import CPU, GPU, Profile
+from llamaloom.kernels.choice import installed
 from llamaloom.models.fitting import fit_gpu_layers
 from llamaloom.models.inspection import GGUFInfo
 from llamaloom.models.layers import OWN_CACHES, memory_kind, read_layers, setting
 from llamaloom.models.memory import MemoryEstimate, dominant_type, estimate
 from llamaloom.native.context import MAX_SLOTS, ContextParams
-from llamaloom.native.kernels.choice import installed
 from llamaloom.runtime.config import ContextConfig, LoadConfig
 
 # The shares of free RAM and VRAM that "auto" may plan on.

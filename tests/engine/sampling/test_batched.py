@@ -10,8 +10,8 @@ from llamaloom.engine.sampling import sampler
 from llamaloom.engine.sampling.batched import Draw, Sampler
 from llamaloom.engine.sampling.sampler import Sampling, choose, token_logprob
 from llamaloom.errors import ComputeError
-from llamaloom.native.kernels.choice import installed
-from llamaloom.native.kernels.draws import Order, sampling_loops
+from llamaloom.kernels.choice import installed
+from llamaloom.kernels.draws import Order, sampling_loops
 
 needs_loops = pytest.mark.skipif(not sampling_loops(), reason="the sampling loops are not built")
 samplings = st.builds(

@@ -12,7 +12,7 @@ from llamaloom.engine.sampling import sampler
 from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.engine.sampling.sampler import Choice, Sampling
 from llamaloom.events import TokenLogprob
-from llamaloom.native.kernels.draws import Drawn, Order, sampling_loops
+from llamaloom.kernels.draws import Drawn, Order, sampling_loops
 from llamaloom.vocabulary import Logits
 
 Sampled = tuple[Choice, TokenLogprob | None]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from llamaloom.native.kernels import build
+from llamaloom.kernels import build
 from tests.support.engine_source import dev_cache
 
 EMULATION = Path(__file__).with_name("emulation.h")

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from llamaloom.kernels.ggml import ggml
 from llamaloom.models.tensor_types import BY_NAME
-from llamaloom.native.kernels.graph import ggml
 
 Array = NDArray[Any]
 

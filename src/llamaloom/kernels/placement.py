@@ -9,8 +9,8 @@ from typing import Any
 from llamaloom.errors import InsufficientMemoryError
 from llamaloom.host.cpus import usable_cpus
 from llamaloom.host.reservations import reserve
+from llamaloom.kernels.device import Device, Kernels, is_packed
 from llamaloom.models.inspection import GGUFInfo
-from llamaloom.native.kernels.device import Device, Kernels, is_packed
 
 # Mapped weights need not fit in memory, but a packed copy must.
 _PACKED_SHARE = 0.85

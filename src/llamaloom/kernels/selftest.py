@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from llamaloom.kernels import reference
+from llamaloom.kernels.device import Device
+from llamaloom.kernels.graph import Graph
+from llamaloom.kernels.reference import Array
 from llamaloom.models.tensor_types import PACKED_TYPES
-from llamaloom.native.kernels import reference
-from llamaloom.native.kernels.device import Device
-from llamaloom.native.kernels.graph import Graph
-from llamaloom.native.kernels.reference import Array
 
 _TOLERANCE = 1e-4
 

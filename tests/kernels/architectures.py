@@ -1,6 +1,6 @@
 """Holds the kernels against the stock ones on a tiny model of every architecture in llama.cpp.
 
-Run it as `python -m tests.native.kernels.architectures [NAME]...`. The models come from llama.cpp's
+Run it as `python -m tests.kernels.architectures [NAME]...`. The models come from llama.cpp's
 own generator, which is compiled on first use.
 """
 

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from llamaloom.native.kernels import reference
-from llamaloom.native.kernels.graph import Graph, ggml
-from llamaloom.native.kernels.selftest import attend
+from llamaloom.kernels import reference
+from llamaloom.kernels.ggml import ggml
+from llamaloom.kernels.graph import Graph
+from llamaloom.kernels.selftest import attend
 
 THREADS = (1, 2, 3, 16)
 

@@ -3,12 +3,13 @@ from ctypes import c_bool
 import numpy as np
 import pytest
 
+from llamaloom.kernels import reference
+from llamaloom.kernels.choice import choose
+from llamaloom.kernels.device import Device
+from llamaloom.kernels.ggml import ggml
+from llamaloom.kernels.graph import Graph, read
+from llamaloom.kernels.selftest import first_failure
 from llamaloom.models.tensor_types import BY_NAME, PACKED_TYPES, QUANTIZED_PACKED_TYPES
-from llamaloom.native.kernels import reference
-from llamaloom.native.kernels.choice import choose
-from llamaloom.native.kernels.device import Device
-from llamaloom.native.kernels.graph import Graph, ggml, read
-from llamaloom.native.kernels.selftest import first_failure
 
 THREADS = (1, 2, 3, 16)
 each_type = pytest.mark.parametrize("kind", PACKED_TYPES)

@@ -6,8 +6,8 @@ import pytest
 import llamaloom as ll
 from benchmarks.divergence import widened
 from llamaloom.host.reservations import available_ram, reserve
+from llamaloom.kernels.device import is_packed
 from llamaloom.models.inspection import read_gguf
-from llamaloom.native.kernels.device import is_packed
 from llamaloom.native.quantize import quantize
 from tests.conftest import SMOL
 from tests.support.tiny_models import write_adapter

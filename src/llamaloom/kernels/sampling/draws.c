@@ -1,5 +1,5 @@
 // Samples a token from each of a step's rows. engine/sampling/sampler.py says what the result must
-// be, and native/kernels/draws.py is the caller.
+// be, and kernels/draws.py is the caller.
 #include "candidates.h"
 
 #include <stdlib.h>

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from llamaloom.native.kernels.graph import Graph
+from llamaloom.kernels.graph import Graph
 
 THREADS = (1, 2, 3, 16)
 

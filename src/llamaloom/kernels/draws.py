@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from llamaloom.native.kernels.choice import installed
+from llamaloom.kernels.choice import installed
 from llamaloom.vocabulary import Logits
 
 # `struct draw` in sampling/draws.c.

@@ -3,7 +3,7 @@
 import re
 import subprocess
 
-from llamaloom.native.kernels.build import FOLDER
+from llamaloom.kernels.build import FOLDER
 from tests.support.engine_source import engine_source
 
 HEADER = (FOLDER / "plug" / "engine.h").read_text()

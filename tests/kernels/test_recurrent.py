@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from llamaloom.native.kernels import reference
-from llamaloom.native.kernels.graph import Graph, read
+from llamaloom.kernels import reference
+from llamaloom.kernels.graph import Graph, read
 
 HEADS, KEY_HEADS, SLOTS = 4, 2, 6
 

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from llamaloom.errors import InsufficientMemoryError
 from llamaloom.host.interrupts import held_interrupts
+from llamaloom.kernels.ggml import library
 from llamaloom.models.header import TensorInfo
 from llamaloom.models.tensor_types import PACKED_TYPES
-from llamaloom.native.library import library
 
 LIBRARY = Path(__file__).with_name("libloom.so")
 PANEL = 32
@@ -70,7 +70,7 @@ class Kernels:
 
     def bind(self) -> bool:
         """Hand over llama.cpp's functions. False if it is not laid out as the kernels expect."""
-        engine = library()._lib
+        engine = library()
 
         def find(name: bytes) -> int | None:
             return ctypes.cast(getattr(engine, name.decode(), 0), c_void_p).value

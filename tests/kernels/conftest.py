@@ -3,9 +3,9 @@ import os
 
 import pytest
 
-from llamaloom.native.kernels.choice import choose
-from llamaloom.native.kernels.device import LIBRARY, Device, Kernels
-from tests.native.kernels import builds
+from llamaloom.kernels.choice import choose
+from llamaloom.kernels.device import LIBRARY, Device, Kernels
+from tests.kernels import builds
 
 SETS = ("AVX2", "AVX2 VNNI", "AVX-512", "AVX-512 VNNI")
 

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llamaloom.errors import InsufficientMemoryError
+from llamaloom.kernels.device import Device
+from llamaloom.kernels.ggml import ggml
 from llamaloom.models.tensor_types import BY_NAME
-from llamaloom.native.kernels.device import Device
-from llamaloom.native.library import library
 
 _HEADER_BYTES = 1 << 20
 _NAMES = {"float32": "f32", "float16": "f16", "int32": "i32", "int64": "i64"}
@@ -23,22 +22,6 @@ _NAMES = {"float32": "f32", "float16": "f16", "int32": "i32", "int64": "i64"}
 
 class _Memory(ctypes.Structure):
     _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
-
-
-def ggml(name: str, *arguments: Any, result: Any = c_void_p) -> Any:
-    """Call a function. A Python int is passed in 64 bits, as a pointer or a size is."""
-    given = (
-        c_float(a) if isinstance(a, float) else c_int64(a) if isinstance(a, int) else a
-        for a in arguments
-    )
-    return _function(name, result)(*given)
-
-
-@functools.cache
-def _function(name: str, result: Any) -> Any:
-    function = library()._lib[name if name.startswith("dequantize") else f"ggml_{name}"]
-    function.restype = result
-    return function
 
 
 class Graph(ExitStack):

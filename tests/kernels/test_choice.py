@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 import llamaloom as ll
 from llamaloom.cli.main import cli
-from llamaloom.native.kernels import build, choice, reference
+from llamaloom.kernels import build, choice, reference
 from tests.conftest import SMOL
 from tests.support.engine_source import engine_version
 
@@ -49,7 +49,6 @@ def wrong_weights(blocks, kind, right=reference.weights):
 @pytest.mark.parametrize(
     ("target", "name", "value", "reason", "warns"),
     [
-        (choice, "gpus", lambda: ["a GPU"], "there is a GPU", False),
         (choice, "LIBRARY", build.FOLDER / "absent.so", "takes a C compiler", False),
         (choice, "LIBRARY", build.FOLDER / "kernels.h", "do not load", True),
         (choice, "_VERSIONS", ("0.1.0", "1.0.0"), "for llama-cpp-python 0.1.0", True),
@@ -66,6 +65,13 @@ def test_the_stock_kernels_take_over_and_the_reason_is_given(
     assert reason in str(choice.choose())
     assert caplog.text.count(reason) == warns
     assert reason in CliRunner().invoke(cli, ["doctor"]).output
+
+
+def test_a_model_on_a_gpu_gets_the_stock_kernels(gpu, tiny_paths):
+    gpu(1 << 30)
+    with ll.Model(tiny_paths["attention"]) as model:
+        assert "there is a GPU" in str(model._weights.native.kernels)
+    assert "there is a GPU" in CliRunner().invoke(cli, ["doctor"]).output
 
 
 def test_doctor_and_inspect_show_what_is_in_use():

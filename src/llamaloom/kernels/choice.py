@@ -10,10 +10,9 @@ from ctypes import c_char_p
 from dataclasses import dataclass
 
 from llamaloom.errors import InputError
-from llamaloom.native.devices import gpus
-from llamaloom.native.kernels.device import LIBRARY, Device, Kernels
-from llamaloom.native.kernels.graph import ggml
-from llamaloom.native.kernels.selftest import first_failure
+from llamaloom.kernels.device import LIBRARY, Device, Kernels
+from llamaloom.kernels.ggml import ggml
+from llamaloom.kernels.selftest import first_failure
 
 # The build whose private structs plug/engine.h declares. Built without git, it knows no commit.
 _VERSIONS = ("0.3.38", "1.0.0")
@@ -37,13 +36,13 @@ class Choice:
         return f"llamaloom's, for {self.name}" if self.kernels else f"llama.cpp's: {self.reason}"
 
 
-def choose(wanted: bool = True, *, uses_gpu: bool = True) -> Choice:
+def choose(wanted: bool = True, *, on_gpu: bool = False) -> Choice:
     """The kernels that a model loaded now would get."""
     if not wanted:
         return Choice(reason="ours were turned off")
     if not (found := installed()).kernels:
         return found
-    if uses_gpu and gpus():
+    if on_gpu:
         return Choice(reason="there is a GPU")
     with _lock:
         return _checked(found.kernels, found.name)
