@@ -6,7 +6,7 @@ from llamaloom.engine.jobs.generation import GenerationConfig
 from llamaloom.engine.jobs.job import JobConfig
 from llamaloom.engine.kv.shift import Shift
 from llamaloom.engine.sampling.sampler import Sampling
-from llamaloom.engine.scheduler import fifo
+from llamaloom.engine.scheduling.policies import fifo
 from llamaloom.engine.speculation.draft_model import DraftModel
 from llamaloom.engine.speculation.drafters import UserDrafter
 from llamaloom.errors import ComputeError, InsufficientMemoryError

@@ -13,7 +13,7 @@ from llamaloom.engine.jobs.job import JobConfig
 from llamaloom.engine.kv.shift import Shift
 from llamaloom.engine.kv.tape import CacheKey
 from llamaloom.engine.sampling.sampler import Sampling, log_normaliser
-from llamaloom.engine.scheduler import fair, fifo
+from llamaloom.engine.scheduling.policies import fair, fifo
 from llamaloom.engine.speculation.draft_model import DraftModel
 from llamaloom.engine.speculation.drafters import UserDrafter
 from llamaloom.errors import ClosedError

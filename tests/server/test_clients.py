@@ -9,7 +9,7 @@ import pytest
 
 import llamaloom as ll
 from llamaloom.api.requests import Requests
-from llamaloom.engine.scheduler import fair
+from llamaloom.engine.scheduling.policies import fair
 from llamaloom.server import Limits, create_app
 from tests.server.conftest import HELLO, post
 

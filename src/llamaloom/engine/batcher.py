@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from llamaloom.engine.admission import Admission
 from llamaloom.engine.backend import Adapters
 from llamaloom.engine.decoder import Decoder
 from llamaloom.engine.jobs.generation import Generation
@@ -18,11 +17,12 @@ from llamaloom.engine.jobs.job import Job, Workspace
 from llamaloom.engine.kv.cache import PrefixCache
 from llamaloom.engine.kv.checkpoints import Checkpoints
 from llamaloom.engine.kv.media import FIRST_ID, chunk_around, edge_after
-from llamaloom.engine.part import FirstTokens, Part, first_tokens, rows_of
 from llamaloom.engine.profile import CPU, Profile
-from llamaloom.engine.quarantine import Quarantine
 from llamaloom.engine.relay import Relay
-from llamaloom.engine.scheduler import Demand, Policy, checked_plan, fair
+from llamaloom.engine.scheduling.admission import Admission
+from llamaloom.engine.scheduling.plan import FirstTokens, Part, demands, first_tokens, rows_of
+from llamaloom.engine.scheduling.policies import Policy, checked_plan, fair
+from llamaloom.engine.scheduling.quarantine import Quarantine
 from llamaloom.engine.speculation.speculator import Speculator
 from llamaloom.errors import InsufficientMemoryError, RequestTimeoutError
 from llamaloom.host.wakeups import Wakeups
@@ -373,16 +373,6 @@ class Batcher:
         self.report()
         for job in done:
             job.mailbox.end(None if job.error else job.result(), job.error)
-
-
-def demands(jobs: Sequence[Job[Any]]) -> list[Demand]:
-    """What policies see of the jobs."""
-    return [
-        Demand(
-            job.id, job.tape.pending, job.config.priority, job.generating, job.streaming, job.caller
-        )
-        for job in jobs
-    ]
 
 
 def _guarded(job: Job[Any], action: Callable[..., object], *args: Any) -> None:

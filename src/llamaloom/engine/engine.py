@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from llamaloom.engine.batcher import Batcher
-from llamaloom.engine.dispatch import Dispatch
 from llamaloom.engine.jobs.generation import Drafter, GenerationConfig
 from llamaloom.engine.jobs.job import Job
 from llamaloom.engine.jobs.steering import Steering
@@ -14,6 +13,7 @@ from llamaloom.engine.kv.shift import merged, ranges_to_match
 from llamaloom.engine.kv.tape import CacheKey, Tape
 from llamaloom.engine.kv.trie import common_length
 from llamaloom.engine.loop import Loop
+from llamaloom.engine.scheduling.dispatch import Dispatch
 from llamaloom.engine.speculation.drafters import Speculate, UserDrafter
 from llamaloom.errors import ClosedError, OverloadedError
 from llamaloom.host.promise import Promise

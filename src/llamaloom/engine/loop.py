@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from llamaloom.engine.batcher import Batcher
 from llamaloom.engine.cpu.threads import await_work
-from llamaloom.engine.dispatch import Dispatch, Gate
+from llamaloom.engine.scheduling.dispatch import Dispatch, Gate
 from llamaloom.engine.worker import Worker
 from llamaloom.errors import ClosedError
 from llamaloom.host.promise import Promise

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from llamaloom.engine.scheduler import STREAMING_CHUNK
+# The smallest prefill chunk while a stream is decoding. Smaller ones are inefficient.
+STREAMING_CHUNK = 64
 
 
 @dataclass(frozen=True, kw_only=True)

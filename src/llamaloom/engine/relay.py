@@ -11,8 +11,8 @@ from collections.abc import Callable
 import numpy as np
 
 from llamaloom.engine.jobs.job import Workspace
-from llamaloom.engine.part import FirstTokens, Part
 from llamaloom.engine.sampling.batched import Prepared, Sampled
+from llamaloom.engine.scheduling.plan import FirstTokens, Part
 from llamaloom.native.batch import Span
 from llamaloom.vocabulary import Logits
 

@@ -9,8 +9,8 @@ from typing import Any
 from llamaloom import checks
 from llamaloom.checks import option
 from llamaloom.engine.cpu.threads import Claim
-from llamaloom.engine.dispatch import Dispatch, checked_dispatch
-from llamaloom.engine.scheduler import Policy, checked_policy, fair
+from llamaloom.engine.scheduling.dispatch import Dispatch, checked_dispatch
+from llamaloom.engine.scheduling.policies import Policy, checked_policy, fair
 from llamaloom.errors import InputError
 from llamaloom.models.memory import CACHE_TYPES
 from llamaloom.models.progress import OnProgress

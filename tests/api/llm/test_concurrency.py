@@ -7,7 +7,7 @@ import pytest
 
 import llamaloom as ll
 from llamaloom.engine.engine import Engine
-from llamaloom.engine.scheduler import fair
+from llamaloom.engine.scheduling.policies import fair
 from tests.api.scripts import noise, until
 
 
@@ -192,7 +192,7 @@ def test_a_blocking_call_from_the_engines_thread_raises_at_once(new_llm):
 
 def test_eight_sequences_read_from_eight_threads_share_batches(new_context, kind, monkeypatch):
     # On a loaded machine a thread may be late by more than a batch would ever wait.
-    monkeypatch.setattr("llamaloom.engine.dispatch._GRACE_SECONDS", 1.0)
+    monkeypatch.setattr("llamaloom.engine.scheduling.dispatch._GRACE_SECONDS", 1.0)
     # No batch waits for a reader's first request, and 50 steps can end before a thread starts.
     asked, pull = set(), Engine.pull
     monkeypatch.setattr(Engine, "pull", lambda engine, job: (pull(engine, job), asked.add(job)))

@@ -12,8 +12,8 @@ from llamaloom.api.drivers.flow import Flow, run, run_async, wait_for
 from llamaloom.api.drivers.resource import AsyncResource, Front, WeightsOwner
 from llamaloom.api.options import check_keywords
 from llamaloom.api.sequence.sequence import AsyncSequence, Sequence, SequenceOptions, SequenceParent
-from llamaloom.engine.dispatch import Dispatch
-from llamaloom.engine.scheduler import Policy
+from llamaloom.engine.scheduling.dispatch import Dispatch
+from llamaloom.engine.scheduling.policies import Policy
 from llamaloom.errors import StateError
 from llamaloom.runtime.adapters import Lora
 from llamaloom.runtime.config import ContextConfig, OnClose

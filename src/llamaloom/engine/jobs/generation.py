@@ -18,10 +18,10 @@ from llamaloom.checks import option
 from llamaloom.engine.jobs.job import Job, JobConfig, Workspace
 from llamaloom.engine.jobs.stops import Preamble, StopMatcher
 from llamaloom.engine.kv.tape import Tape
+from llamaloom.engine.profile import STREAMING_CHUNK
 from llamaloom.engine.sampling.batched import Draw, Sampled
 from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.engine.sampling.sampler import Choice, Sampling
-from llamaloom.engine.scheduler import STREAMING_CHUNK
 from llamaloom.errors import GrammarError, InputError
 from llamaloom.events import TokenLogprob
 from llamaloom.host.promise import Promise

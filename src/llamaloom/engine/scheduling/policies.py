@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from llamaloom import checks
+from llamaloom.engine.profile import STREAMING_CHUNK
 from llamaloom.errors import InputError
 
-# The fewest rows that prompts fill a step up to while a stream waits. Fewer would be slower.
-STREAMING_CHUNK = 64
 # Beside a lone request, further choices get this part of a batch, in which a step is little slower.
 _PART_FOR_CHOICES = 256
 

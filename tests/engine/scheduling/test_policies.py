@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llamaloom.engine.scheduler import Demand, checked_plan, fair, fifo
+from llamaloom.engine.scheduling.policies import Demand, checked_plan, fair, fifo
 
 kinds = st.tuples(st.integers(1, 900), st.integers(0, 2), st.booleans(), st.booleans())
 

@@ -11,8 +11,8 @@ from llamaloom.engine.kv.cache import Hit, PrefixCache
 from llamaloom.engine.kv.checkpoints import Checkpoints
 from llamaloom.engine.kv.tape import Tape
 from llamaloom.engine.kv.trie import Trie
-from llamaloom.engine.running import RunningIndex
-from llamaloom.engine.turns import beyond_share, next_in_turn
+from llamaloom.engine.scheduling.fair_share import beyond_share, next_in_turn
+from llamaloom.engine.scheduling.running_index import RunningIndex
 
 # Cells kept free for each running job, so that a newcomer is not paused again at once.
 _MARGIN = 16

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from llamaloom import checks
-from llamaloom.engine.batcher import demands
 from llamaloom.engine.jobs.job import Job
 from llamaloom.engine.jobs.steering import Steering
-from llamaloom.engine.scheduler import Demand
+from llamaloom.engine.scheduling.plan import demands
+from llamaloom.engine.scheduling.policies import Demand
 
 Dispatch = Literal["immediate", "manual"] | float | Callable[[Sequence[Demand]], bool]
 

@@ -3,8 +3,8 @@ from dataclasses import dataclass
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llamaloom.engine.scheduler import Demand, checked_plan, fair
-from llamaloom.engine.turns import beyond_share, next_in_turn
+from llamaloom.engine.scheduling.fair_share import beyond_share, next_in_turn
+from llamaloom.engine.scheduling.policies import Demand, checked_plan, fair
 
 
 @dataclass(frozen=True)

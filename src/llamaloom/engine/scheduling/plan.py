@@ -9,6 +9,7 @@ from typing import Any
 
 from llamaloom.engine.jobs.job import Job, Workspace
 from llamaloom.engine.sampling.batched import Draw, Sampled
+from llamaloom.engine.scheduling.policies import Demand
 from llamaloom.native.batch import Span
 from llamaloom.vocabulary import Logits
 
@@ -33,6 +34,16 @@ class Part:
         tokens = tape.tokens[self.start : self.end] + self.draft
         span = Span(tape.slot, self.start, tokens, outputs, self.job.best)
         return self.job.images.filled(span, tape.tokens) if self.job.images else span
+
+
+def demands(jobs: Sequence[Job[Any]]) -> list[Demand]:
+    """What policies see of the jobs."""
+    return [
+        Demand(
+            job.id, job.tape.pending, job.config.priority, job.generating, job.streaming, job.caller
+        )
+        for job in jobs
+    ]
 
 
 def rows_of(parts: Sequence[Part], logits: Logits) -> list[Logits]:
