@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from ctypes import CDLL, c_float, c_int64, c_void_p
+from ctypes import c_float, c_int64, c_void_p
 from typing import Any
 
 
-def library() -> CDLL:
+def library() -> Any:
     """llama.cpp's library, through which ggml's symbols are found too."""
     from llama_cpp import llama_cpp as bindings
 

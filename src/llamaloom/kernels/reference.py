@@ -55,8 +55,8 @@ def rounded(rows: Array, kind: str, *, vnni: bool) -> Array:
     small = scales.max(-1, keepdims=True) <= _SMALL_SCALE
     finer = small & (small.mean(-2, keepdims=True) >= 0.5) & (top > 1e-20) & (not vnni)
     again, _ = _rounded_steps(steps * _FINER, kind, vnni)
-    result = np.where(finer, again / _FINER, result) * top / (127 * _SCALE_STEPS)
-    return result.reshape(rows.shape)
+    values: Array = np.where(finer, again / _FINER, result) * top / (127 * _SCALE_STEPS)
+    return values.reshape(rows.shape)
 
 
 def _rounded_steps(steps: Array, kind: str, vnni: bool) -> tuple[Array, Array]:
