@@ -7,12 +7,13 @@ import pyarrow.parquet as pq
 import pytest
 
 import llamaloom as ll
-from llamaloom.bulk import chunks, job
-from llamaloom.bulk.encoding import encode_rows
-from llamaloom.bulk.export.table import Table
-from llamaloom.bulk.layout import Answers
-from llamaloom.bulk.reader import Source
+from llamaloom.bulk import chunks
+from llamaloom.bulk.jobs import generate
+from llamaloom.bulk.jobs.embed_rerank import encode_rows
+from llamaloom.bulk.readers.reader import Source
 from llamaloom.bulk.rows import Row
+from llamaloom.bulk.writers.layout import Answers
+from llamaloom.bulk.writers.table import Table
 
 SIZE = 100_000
 
@@ -20,7 +21,7 @@ SIZE = 100_000
 @pytest.fixture(autouse=True)
 def small_bounds(monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 2 * SIZE)
-    monkeypatch.setattr(job, "_HELD_BYTES", 2 * SIZE)
+    monkeypatch.setattr(generate, "_HELD_BYTES", 2 * SIZE)
 
 
 def large_rows(count):
@@ -51,6 +52,6 @@ def test_batch_reads_large_rows_only_a_few_ahead_and_answers_them_all(tiny_paths
     read = []
     rows = (read.append(row.index) or row for row in large_rows(9))
     with ll.LLM(tiny_paths["attention"], threads=1) as llm:
-        answers = job.Task(prompt="{text}", sampling={"max_tokens": 30}).answer(llm, rows)
+        answers = generate.Task(prompt="{text}", sampling={"max_tokens": 30}).answer(llm, rows)
         ahead = [len(read) - record["index"] for record in answers]
     assert (len(ahead), max(ahead)) == (9, 2)

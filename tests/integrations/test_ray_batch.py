@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import llamaloom as ll
-from tests.cli.rowjobs import PROGRAM, invoke, records
+from tests.cli.row_jobs import PROGRAM, invoke, records
 from tests.integrations.processes import eventually, workers_with
 from tests.support.tiny_models import write_model
 

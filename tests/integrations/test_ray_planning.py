@@ -11,14 +11,14 @@ import pytest
 pytest.importorskip("ray")
 
 import llamaloom as ll
-from llamaloom.bulk.job import Task
+from llamaloom.bulk.jobs.generate import Task
 from llamaloom.bulk.rows import Row
 from llamaloom.integrations.ray import affinity, job
 from llamaloom.integrations.ray.affinity import Affinity, prefix_keys
 from llamaloom.integrations.ray.connection import _check_reachable
 from llamaloom.integrations.ray.resources import Pool, plan_pool, portable
 from llamaloom.integrations.ray.settings import read_settings
-from tests.cli.rowjobs import invoke
+from tests.cli.row_jobs import invoke
 
 CHAT = "/v1/chat/completions"
 

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from fastapi.testclient import TestClient
 
 import llamaloom as ll
-from llamaloom.cli import chat, inspect, run
+from llamaloom.cli.commands import chat, inspect, run
 from llamaloom.models.recommendations import recommended_sampling, sampling_metadata
 from llamaloom.server import create_app
 from tests.models.checkpoints import edit_json

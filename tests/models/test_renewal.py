@@ -19,7 +19,7 @@ from llamaloom.models.other_caches import files_in
 from llamaloom.models.projectors import find_projector
 from llamaloom.runtime.sources import resolve
 from llamaloom.server import create_app
-from tests.cli.rowjobs import invoke, records
+from tests.cli.row_jobs import invoke, records
 from tests.models.checkpoints import VOCAB_SIZE, add_pooling, edit_json, edit_weights
 
 TEXTS = ["the loom", "a shuttle " * 30, "she counted"]

@@ -8,7 +8,7 @@ import time
 import uvicorn
 
 import llamaloom as ll
-from llamaloom.server import Limits, create_app, runner
+from llamaloom.server import Limits, create_app, standalone
 from tests.api.conversation.scripts import Script
 
 
@@ -28,7 +28,7 @@ class ScriptedServer:
     def __init__(self, model, key):
         self.llm = _Told(model, threads=1, context_size=8192, sequences=2, speculate=False)
         app = create_app(self.llm, api_key=key, limits=Limits(max_stored_bytes=200_000))
-        self._listener = runner.listen("127.0.0.1", 0)
+        self._listener = standalone.listen("127.0.0.1", 0)
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         self._server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
         self._thread = threading.Thread(target=self._server.run, args=([self._listener],))

@@ -7,8 +7,8 @@ from fastapi.testclient import TestClient
 import llamaloom as ll
 from llamaloom.chat.images import LEFT_OUT
 from llamaloom.server import create_app
+from tests.server.anthropic.test_messages import connect
 from tests.server.conftest import KEY
-from tests.server.test_messages import connect
 from tests.support.server_process import ServerProcess
 from tests.support.tiny_vision import file_of, picture, url_of, write_pair
 

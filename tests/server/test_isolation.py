@@ -20,7 +20,8 @@ from llamaloom.grammar import faults, trial, worker
 from llamaloom.grammar.limits import LARGE_SOURCE, MAX_COMPILES
 from llamaloom.native.context import NativeContext
 from llamaloom.native.vocabulary import NativeVocabulary
-from llamaloom.server import Limits, chatting, create_app
+from llamaloom.server import Limits, create_app
+from llamaloom.server.generation import chat_fields
 from tests.server.conftest import HELLO
 from tests.server.test_clients import LONG, Call, Gate, run, until  # noqa: F401
 from tests.support.tiny_encoders import RERANK_TEMPLATE, write_bert
@@ -338,13 +339,13 @@ def test_limits_are_checked():
     "route", ["chat/completions", "responses", "messages", "messages/count_tokens"]
 )
 def test_a_body_of_many_blocks_is_not_walked_on_the_event_loop(http, monkeypatch, route):
-    is_image_part, threads = chatting.is_image_part, set()
+    is_image_part, threads = chat_fields.is_image_part, set()
 
     def noted(part):
         threads.add(threading.current_thread().name.partition("_")[0])
         return is_image_part(part)
 
-    monkeypatch.setattr(chatting, "is_image_part", noted)
+    monkeypatch.setattr(chat_fields, "is_image_part", noted)
     messages = [{"role": "user", "content": [{"type": "text", "text": "a" * 30}] * 5000}]
     body = {"input" if route == "responses" else "messages": messages}
     http.post(f"/v1/{route}", json=body)

@@ -1,1 +1,1 @@
-"""Row readers and resumable jobs over files."""
+"""Resumable jobs over files: readers, jobs, their journal, and writers."""

@@ -18,7 +18,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, BinaryIO, Literal
 
-from llamaloom.bulk.output import OutputFile
+from llamaloom.bulk.output_file import OutputFile
 from llamaloom.bulk.rows import Row
 from llamaloom.errors import InputError, StateError
 from llamaloom.host.files import mode_within, narrow, written_atomically

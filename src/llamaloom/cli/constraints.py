@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from llamaloom.bulk.jsontext import read_schema
+from llamaloom.bulk.readers.json_text import read_schema
 from llamaloom.cli.notes import Notes
 from llamaloom.cli.options import add_options, check_text
 from llamaloom.errors import InputError

@@ -37,7 +37,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        module = importlib.import_module(f"llamaloom.cli.{_COMMANDS[cmd_name][0]}")
+        module = importlib.import_module(f"llamaloom.cli.commands.{_COMMANDS[cmd_name][0]}")
         command: click.Command = module.command
         return command
 
@@ -61,7 +61,7 @@ def _import_cheaply(module: str) -> None:
     # Modules live for ever, so the collector need never look at them.
     gc.disable()
     try:
-        importlib.import_module(f"llamaloom.cli.{module}")
+        importlib.import_module(f"llamaloom.cli.commands.{module}")
     finally:
         gc.freeze()
         gc.enable()

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator
 from typing import cast
 
-from llamaloom.bulk.decoding import read_pieces, read_text, whole_lines
+from llamaloom.bulk.readers.text_lines import read_pieces, read_text, whole_lines
 from llamaloom.cli.notes import Notes
 from llamaloom.errors import InputError
 

@@ -5,6 +5,6 @@ from llamaloom.extras import require
 require("server", "fastapi", "prometheus_client", "uvicorn")
 
 from llamaloom.server.app import create_app  # noqa: E402
-from llamaloom.server.limits import Limits  # noqa: E402
+from llamaloom.server.http.limits import Limits  # noqa: E402
 
 __all__ = ["Limits", "create_app"]

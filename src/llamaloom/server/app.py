@@ -17,18 +17,18 @@ from starlette.routing import Route
 import llamaloom as ll
 from llamaloom import checks
 from llamaloom.api.model import Source
-from llamaloom.server.access import Access
-from llamaloom.server.catalog import Also, Catalog, named_items
+from llamaloom.server.context import Service
 from llamaloom.server.endpoint import Endpoint
-from llamaloom.server.errors import Refusal
-from llamaloom.server.limits import Limits
+from llamaloom.server.http.access import Access
+from llamaloom.server.http.errors import Refusal
+from llamaloom.server.http.limits import Limits
+from llamaloom.server.http.queue import Queue
 from llamaloom.server.metrics import Metrics
+from llamaloom.server.models.catalog import Also, Catalog, named_items
+from llamaloom.server.models.model import ENGINES, Served
+from llamaloom.server.models.pool import Registry
 from llamaloom.server.preparation import Preparation
-from llamaloom.server.queue import Queue
-from llamaloom.server.registry import Registry
 from llamaloom.server.routes import ROUTES, wire_for
-from llamaloom.server.served import ENGINES, Served
-from llamaloom.server.service import Service
 from llamaloom.server.store import Store
 
 

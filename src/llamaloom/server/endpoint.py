@@ -9,13 +9,13 @@ from starlette.datastructures import Headers, QueryParams
 from starlette.types import Receive, Scope, Send
 
 from llamaloom.host.callers import Caller, working_for
-from llamaloom.server.access import Access
-from llamaloom.server.bodies import load_json
-from llamaloom.server.exchange import Exchange
-from llamaloom.server.limits import MAX_BYTES_PER_TOKEN, SMALL_BODY
+from llamaloom.server.context import Service
+from llamaloom.server.http.access import Access
+from llamaloom.server.http.bodies import load_json
+from llamaloom.server.http.exchange import Exchange
+from llamaloom.server.http.limits import MAX_BYTES_PER_TOKEN, SMALL_BODY
 from llamaloom.server.preparation import lane_for
 from llamaloom.server.routes import Route, wire_for
-from llamaloom.server.service import Service
 
 
 @dataclass(frozen=True, eq=False)

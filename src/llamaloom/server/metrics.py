@@ -10,9 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 import llamaloom as ll
-from llamaloom.server.loadable import Loadable
-from llamaloom.server.registry import Registry
-from llamaloom.server.served import Kind, Served
+from llamaloom.server.models.loadable import Loadable
+from llamaloom.server.models.model import Kind, Served
+from llamaloom.server.models.pool import Registry
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)

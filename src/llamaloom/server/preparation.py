@@ -13,9 +13,9 @@ from typing import Literal, TypeVar, get_args
 from llamaloom.api.drivers.flow import run_async, wait_for
 from llamaloom.host.callers import NotYet
 from llamaloom.host.cpus import usable_cpus
-from llamaloom.server.errors import Refusal
-from llamaloom.server.exchange import Exchange
-from llamaloom.server.limits import MAX_PREPARATION_SECONDS, SMALL_BODY
+from llamaloom.server.http.errors import Refusal
+from llamaloom.server.http.exchange import Exchange
+from llamaloom.server.http.limits import MAX_PREPARATION_SECONDS, SMALL_BODY
 
 _T = TypeVar("_T")
 Lane = Literal["plain", "grammar", "large"]

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from llamaloom.server import status, tokens
 from llamaloom.server.anthropic import messages
 from llamaloom.server.anthropic.wire import ANTHROPIC
-from llamaloom.server.exchange import Exchange
+from llamaloom.server.context import Service
+from llamaloom.server.http.exchange import Exchange
+from llamaloom.server.http.wire import Wire
+from llamaloom.server.models.model import Kind
 from llamaloom.server.openai import chat, completions, encoders
 from llamaloom.server.openai.responses import handlers as responses
 from llamaloom.server.openai.wire import OPENAI, RESPONSES
-from llamaloom.server.served import Kind
-from llamaloom.server.service import Service
-from llamaloom.server.wire import Wire
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import Any
 from starlette.datastructures import QueryParams
 
 import llamaloom as ll
-from llamaloom.server.errors import Refusal
-from llamaloom.server.exchange import Exchange
+from llamaloom.server.context import Service
+from llamaloom.server.http.errors import Refusal
+from llamaloom.server.http.exchange import Exchange
 from llamaloom.server.metrics import CONTENT_TYPE
-from llamaloom.server.served import Served
-from llamaloom.server.service import Service
+from llamaloom.server.models.model import Served
 
 
 async def models(service: Service, exchange: Exchange) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import partial
 
 from llamaloom.host.callers import off_loop
-from llamaloom.server.bodies import Body, TokenIds, check_count
-from llamaloom.server.exchange import Exchange
-from llamaloom.server.limits import MAX_TOKENIZED_BYTES, Limits
-from llamaloom.server.service import Service
+from llamaloom.server.context import Service
+from llamaloom.server.http.bodies import Body, TokenIds, check_count
+from llamaloom.server.http.exchange import Exchange
+from llamaloom.server.http.limits import MAX_TOKENIZED_BYTES, Limits
 
 
 class _TokenizeBody(Body):

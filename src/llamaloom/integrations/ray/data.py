@@ -13,9 +13,9 @@ from llamaloom.api.encoders.embedder import Embedder, EmbedderOptions, Role
 from llamaloom.api.llm.llm import LLM, LLMOptions
 from llamaloom.api.model import Source
 from llamaloom.api.options import MapOptions, check_keywords
-from llamaloom.bulk.encoding import encode_rows
-from llamaloom.bulk.job import Record
-from llamaloom.bulk.template import Template
+from llamaloom.bulk.jobs.embed_rerank import encode_rows
+from llamaloom.bulk.jobs.generate import Record
+from llamaloom.bulk.jobs.template import Template
 from llamaloom.errors import ClosedError, InputError, InsufficientMemoryError
 from llamaloom.integrations.ray.columns import read_rows, text_column, with_columns
 from llamaloom.integrations.ray.resources import with_threads

@@ -19,10 +19,10 @@ from llamaloom.integrations.ray.affinity import home_needed, prefix_keys
 from llamaloom.integrations.ray.metrics import merged_metrics
 from llamaloom.integrations.ray.replica import REPLICA_HEADER
 from llamaloom.server import Limits
-from llamaloom.server.errors import Refusal, queue_full
+from llamaloom.server.http.errors import Refusal, queue_full
+from llamaloom.server.http.wire import Wire
 from llamaloom.server.metrics import CONTENT_TYPE
 from llamaloom.server.routes import wire_for
-from llamaloom.server.wire import Wire
 
 _SCOPE = ("type", "http_version", "method", "path", "root_path", "query_string", "headers")
 # A request that kills replicas must not be allowed to kill them all.

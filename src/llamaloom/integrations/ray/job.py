@@ -20,7 +20,7 @@ import ray.data
 
 from llamaloom.api.llm.llm import LLM
 from llamaloom.bulk.chunks import chunks, size_of
-from llamaloom.bulk.job import Record, Task
+from llamaloom.bulk.jobs.generate import Record, Task
 from llamaloom.bulk.rows import Row
 from llamaloom.errors import Error, ModelError
 from llamaloom.integrations.ray.resources import (

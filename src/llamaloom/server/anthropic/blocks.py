@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from llamaloom.server.chatting import content_of, joined, leave_out, part_of, text_of
-from llamaloom.server.errors import Refusal
-from llamaloom.server.wire import Json
+from llamaloom.server.generation.chat_fields import content_of, joined, leave_out, part_of, text_of
+from llamaloom.server.http.errors import Refusal
+from llamaloom.server.http.wire import Json
 
 # Claude Code opens its system prompt with a line of accounting that changes with each request,
 # which would keep every prefix out of the cache.

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from llamaloom.server.anthropic.blocks import as_messages
-from llamaloom.server.bodies import Fields, check_count, check_schema
-from llamaloom.server.chatting import ChatBody, leave_out
-from llamaloom.server.errors import Refusal, unsupported
-from llamaloom.server.limits import Limits
-from llamaloom.server.sampling import REFUSED, token_limit
-from llamaloom.server.wire import Json
+from llamaloom.server.generation.chat_fields import ChatBody, leave_out
+from llamaloom.server.generation.sampling_fields import REFUSED, token_limit
+from llamaloom.server.http.bodies import Fields, check_count, check_schema
+from llamaloom.server.http.errors import Refusal, unsupported
+from llamaloom.server.http.limits import Limits
+from llamaloom.server.http.wire import Json
 
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 

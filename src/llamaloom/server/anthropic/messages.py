@@ -7,12 +7,12 @@ from functools import partial
 from llamaloom.host.callers import off_loop
 from llamaloom.server.anthropic.body import MessagesBody
 from llamaloom.server.anthropic.writer import MessageWriter
-from llamaloom.server.bodies import off_loop_if_large
-from llamaloom.server.chatting import check_prompt
-from llamaloom.server.exchange import Exchange
-from llamaloom.server.reply import reply
-from llamaloom.server.service import Service
-from llamaloom.server.wire import Json
+from llamaloom.server.context import Service
+from llamaloom.server.generation.chat_fields import check_prompt
+from llamaloom.server.generation.reply import reply
+from llamaloom.server.http.bodies import off_loop_if_large
+from llamaloom.server.http.exchange import Exchange
+from llamaloom.server.http.wire import Json
 
 
 async def create(service: Service, exchange: Exchange) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from llamaloom.server.errors import Refusal
-from llamaloom.server.wire import Json, Wire, named_frame
+from llamaloom.server.http.errors import Refusal
+from llamaloom.server.http.wire import Json, Wire, named_frame
 
 _TYPES = {
     401: "authentication_error",

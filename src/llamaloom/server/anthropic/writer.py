@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 import llamaloom as ll
 from llamaloom.server.anthropic.wire import ANTHROPIC
-from llamaloom.server.errors import Refusal
-from llamaloom.server.reply import reasoning_tokens
-from llamaloom.server.wire import Json
+from llamaloom.server.generation.reply import reasoning_tokens
+from llamaloom.server.http.errors import Refusal
+from llamaloom.server.http.wire import Json
 
 
 class MessageWriter:

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from llamaloom.server.bodies import Fields, check_count, check_schema
-from llamaloom.server.errors import Refusal
-from llamaloom.server.limits import Limits
-from llamaloom.server.sampling import SamplingBody
+from llamaloom.server.generation.sampling_fields import SamplingBody
+from llamaloom.server.http.bodies import Fields, check_count, check_schema
+from llamaloom.server.http.errors import Refusal
+from llamaloom.server.http.limits import Limits
 
 _LOGPROB_BYTES = 64
 # Cutting choices shorter than this would be no answer, so the request is refused instead.

@@ -9,18 +9,18 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 import llamaloom as ll
-from llamaloom.server.bodies import check_count, off_loop_if_large
-from llamaloom.server.chatting import ChatBody, check_prompt
-from llamaloom.server.errors import Refusal, unsupported
-from llamaloom.server.exchange import Exchange
-from llamaloom.server.limits import MAX_LOGPROBS, Limits
+from llamaloom.server.context import Service
+from llamaloom.server.generation.chat_fields import ChatBody, check_prompt
+from llamaloom.server.generation.sampling_fields import REFUSED, token_limit
+from llamaloom.server.http.bodies import check_count, off_loop_if_large
+from llamaloom.server.http.errors import Refusal, unsupported
+from llamaloom.server.http.exchange import Exchange
+from llamaloom.server.http.limits import MAX_LOGPROBS, Limits
+from llamaloom.server.http.wire import Json
 from llamaloom.server.openai.body import ChoicesBody, tokens_within
 from llamaloom.server.openai.choices import Choice, Events, answer
 from llamaloom.server.openai.logprobs import chat_logprobs
 from llamaloom.server.openai.tools import allowed
-from llamaloom.server.sampling import REFUSED, token_limit
-from llamaloom.server.service import Service
-from llamaloom.server.wire import Json
 
 _Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 

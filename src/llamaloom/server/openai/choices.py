@@ -13,12 +13,12 @@ from pydantic_core import to_json
 
 import llamaloom as ll
 from llamaloom.host.callers import off_loop, stop_if_left
-from llamaloom.server.exchange import Exchange
+from llamaloom.server.context import Service
+from llamaloom.server.generation.reply import even_if_cut_off
+from llamaloom.server.http.exchange import Exchange
+from llamaloom.server.http.queue import Place
+from llamaloom.server.http.wire import Json, frame
 from llamaloom.server.openai.body import ChoicesBody
-from llamaloom.server.queue import Place
-from llamaloom.server.reply import even_if_cut_off
-from llamaloom.server.service import Service
-from llamaloom.server.wire import Json, frame
 
 Events: TypeAlias = "ll.AsyncStream[ll.Event, ll.Result]"
 # More log-probabilities than this are written out on a thread, so that streams go on meanwhile.

@@ -12,16 +12,16 @@ from pydantic import Field
 import llamaloom as ll
 from llamaloom.engine.sampling.sampler import not_numbers
 from llamaloom.host.callers import off_loop, stop_if_left
-from llamaloom.server.bodies import Inputs, check_count, check_length
-from llamaloom.server.errors import Refusal, unsupported
-from llamaloom.server.exchange import Exchange
-from llamaloom.server.limits import MAX_LOGPROBS, Limits
+from llamaloom.server.context import Service
+from llamaloom.server.generation.sampling_fields import REFUSED, token_limit
+from llamaloom.server.http.bodies import Inputs, check_count, check_length
+from llamaloom.server.http.errors import Refusal, unsupported
+from llamaloom.server.http.exchange import Exchange
+from llamaloom.server.http.limits import MAX_LOGPROBS, Limits
+from llamaloom.server.http.wire import Json
 from llamaloom.server.openai.body import ChoicesBody, tokens_within
 from llamaloom.server.openai.choices import Choice, Events, answer
 from llamaloom.server.openai.logprobs import TextLogprobs
-from llamaloom.server.sampling import REFUSED, token_limit
-from llamaloom.server.service import Service
-from llamaloom.server.wire import Json
 
 _INFILL_MARKERS = 3
 

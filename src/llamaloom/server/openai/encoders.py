@@ -11,11 +11,11 @@ from pydantic_core import to_json
 
 import llamaloom as ll
 from llamaloom.host.callers import off_loop, stop_if_left
-from llamaloom.server.bodies import Body, Inputs, check_count, check_length
-from llamaloom.server.errors import Refusal
-from llamaloom.server.exchange import Exchange
-from llamaloom.server.limits import MAX_BYTES_PER_TOKEN, Limits
-from llamaloom.server.service import Service
+from llamaloom.server.context import Service
+from llamaloom.server.http.bodies import Body, Inputs, check_count, check_length
+from llamaloom.server.http.errors import Refusal
+from llamaloom.server.http.exchange import Exchange
+from llamaloom.server.http.limits import MAX_BYTES_PER_TOKEN, Limits
 
 # More numbers than this are written out on a thread, so that streams go on meanwhile.
 _FEW_NUMBERS = 20_000

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from llamaloom.server.errors import Refusal
+from llamaloom.server.http.errors import Refusal
 
 
 def allowed(tools: list[Any] | None, choice: Any) -> tuple[list[Any] | None, Any]:

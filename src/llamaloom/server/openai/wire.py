@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pydantic_core import to_json
 
-from llamaloom.server.errors import Refusal
-from llamaloom.server.wire import Json, Wire, frame, named_frame
+from llamaloom.server.http.errors import Refusal
+from llamaloom.server.http.wire import Json, Wire, frame, named_frame
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 

@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
 
-from llamaloom.server.bodies import Fields, check_count, check_schema
-from llamaloom.server.chatting import ChatBody, leave_out
-from llamaloom.server.errors import Refusal, unsupported
-from llamaloom.server.limits import MAX_LOGPROBS, Limits
+from llamaloom.server.generation.chat_fields import ChatBody, leave_out
+from llamaloom.server.generation.sampling_fields import REFUSED, token_limit
+from llamaloom.server.http.bodies import Fields, check_count, check_schema
+from llamaloom.server.http.errors import Refusal, unsupported
+from llamaloom.server.http.limits import MAX_LOGPROBS, Limits
+from llamaloom.server.http.wire import Json
 from llamaloom.server.openai.responses.items import full_name
 from llamaloom.server.openai.tools import allowed
-from llamaloom.server.sampling import REFUSED, token_limit
-from llamaloom.server.wire import Json
 
 
 class _Format(Fields):

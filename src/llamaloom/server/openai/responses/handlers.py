@@ -10,17 +10,17 @@ from pydantic_core import from_json, to_json
 from starlette.datastructures import QueryParams
 
 from llamaloom.host.callers import off_loop
-from llamaloom.server.bodies import check_count
-from llamaloom.server.chatting import check_prompt
-from llamaloom.server.errors import Refusal, unsupported
-from llamaloom.server.exchange import Exchange
+from llamaloom.server.context import Service
+from llamaloom.server.generation.chat_fields import check_prompt
+from llamaloom.server.generation.reply import reply
+from llamaloom.server.http.bodies import check_count
+from llamaloom.server.http.errors import Refusal, unsupported
+from llamaloom.server.http.exchange import Exchange
+from llamaloom.server.http.wire import Json
 from llamaloom.server.openai.responses.body import ResponseBody
 from llamaloom.server.openai.responses.items import add_items
 from llamaloom.server.openai.responses.writer import ResponseWriter, response_of
-from llamaloom.server.reply import reply
-from llamaloom.server.service import Service
 from llamaloom.server.store import HOME
-from llamaloom.server.wire import Json
 
 # Not in the query, because a salt is a secret and addresses are logged.
 _SALT_HEADER = "x-cache-salt"

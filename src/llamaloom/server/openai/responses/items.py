@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from llamaloom.server.chatting import content_of, leave_out, text_of
-from llamaloom.server.errors import Refusal
-from llamaloom.server.wire import Json
+from llamaloom.server.generation.chat_fields import content_of, leave_out, text_of
+from llamaloom.server.http.errors import Refusal
+from llamaloom.server.http.wire import Json
 
 _ROLES = ("user", "system", "developer")
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import llamaloom as ll
-from llamaloom.server.errors import Refusal
+from llamaloom.server.generation.reply import reasoning_tokens
+from llamaloom.server.http.errors import Refusal
+from llamaloom.server.http.wire import Json
 from llamaloom.server.openai.logprobs import chat_logprobs
 from llamaloom.server.openai.wire import error_event
-from llamaloom.server.reply import reasoning_tokens
-from llamaloom.server.wire import Json
 
 # For each type of item: how its id starts, and the name of its growing text in events.
 _KINDS = {

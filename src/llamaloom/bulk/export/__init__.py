@@ -1,1 +1,0 @@
-"""Finished records as a table: CSV, Parquet or a workbook."""

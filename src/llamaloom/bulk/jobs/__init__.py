@@ -1,0 +1,1 @@
+"""The work that `batch`, `embed` and `rerank` do for each row."""

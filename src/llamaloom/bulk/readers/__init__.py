@@ -1,0 +1,1 @@
+"""Rows from the user's files. `reader.py` picks the format."""

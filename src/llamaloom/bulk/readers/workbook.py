@@ -1,0 +1,121 @@
+"""Rows from a sheet of a workbook, as calamine reads it."""
+
+from __future__ import annotations
+
+import datetime
+import itertools
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, BinaryIO
+
+from llamaloom import extras
+from llamaloom.bulk.readers import delimited
+from llamaloom.bulk.readers.text_lines import Line
+from llamaloom.bulk.rows import Row, describe_columns, find_column
+from llamaloom.errors import InputError
+
+_Cells = tuple[int, list[Any]]
+
+
+def read_workbook(
+    stream: BinaryIO,
+    columns: Sequence[str],
+    *,
+    name: str,
+    sheet: str | None,
+    note: Callable[[str], None],
+) -> Iterator[Row]:
+    """The rows of `sheet`, or else of the first visible sheet that has `columns`."""
+    if sys.version_info < (3, 11):
+        raise extras.MissingExtraError(
+            f"{name} is a workbook, which needs Python 3.11 or later.", remedy="Save it as CSV."
+        )
+    extras.require("tables", "python_calamine")
+    import python_calamine as calamine
+
+    try:
+        book = calamine.CalamineWorkbook.from_filelike(stream)
+        titles = _titles(book, sheet, name)
+        refusals = []
+        for title in titles:
+            rows = _numbered(book.get_sheet_by_name(title))
+            sample = list(itertools.islice(rows, delimited.SAMPLE_LINES))
+            lines = [_as_csv(number, cells) for number, cells in sample]
+            if header := delimited.find_header(lines, columns, ","):
+                if len(titles) > 1:
+                    note(f"The sheet {title!r} of {name} is read. Pass --sheet for another.")
+                if header.first > sample[0][0]:
+                    note(
+                        f"The header of {name} is on row {header.first}; what is above is skipped."
+                    )
+                yield from _under(header, itertools.chain(sample, rows), columns, note)
+                return
+            if sample:
+                refusals.append(delimited.missing_header(lines, columns, ",", f"{name} ({title})"))
+        if refusals:
+            raise refusals[0]
+    except BaseException as error:
+        # A panic in Rust arrives as a BaseException of a class that cannot be imported.
+        if (
+            not isinstance(error, calamine.CalamineError)
+            and type(error).__name__ != "PanicException"
+        ):
+            raise
+        raise InputError(
+            f"{name} cannot be read as a workbook: {error!s:.200}.",
+            remedy="Save it again, with no password and no stray cell far from the table.",
+        ) from None
+
+
+def _titles(book: Any, wanted: str | None, name: str) -> list[str]:
+    from python_calamine import SheetTypeEnum, SheetVisibleEnum
+
+    sheets = [sheet for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
+    if wanted is None:
+        return [sheet.name for sheet in sheets if sheet.visible == SheetVisibleEnum.Visible]
+    titles = [sheet.name for sheet in sheets]
+    if title := find_column(wanted, titles):
+        return [title]
+    raise InputError(f"{name} has no sheet {wanted!r}. It has {describe_columns(titles)}.")
+
+
+def _numbered(sheet: Any) -> Iterator[_Cells]:
+    """The rows that have something in them."""
+    for number, cells in enumerate(sheet.iter_rows(), start=1):
+        if any(not isinstance(cell, str) or (cell and cell.strip()) for cell in cells):
+            yield number, list(map(_plain, cells))
+
+
+def _plain(cell: Any) -> Any:
+    if isinstance(cell, float):
+        # A spreadsheet shows 15 digits, and has no type for whole numbers.
+        shown = float(f"{cell:.15g}")
+        if not math.isfinite(shown):
+            return None
+        return int(cell) if cell.is_integer() and abs(cell) <= 2**53 else shown
+    return (
+        str(cell) if isinstance(cell, datetime.date | datetime.time | datetime.timedelta) else cell
+    )
+
+
+def _as_csv(number: int, cells: list[Any]) -> Line:
+    return Line(number, ",".join('"' + str(cell).replace('"', '""') + '"' for cell in cells))
+
+
+def _under(
+    header: delimited.Header,
+    rows: Iterable[_Cells],
+    columns: Sequence[str],
+    note: Callable[[str], None],
+) -> Iterator[Row]:
+    names, given = delimited.distinct_names(header, columns), header.names
+    indexes = itertools.count()
+    for number, cells in rows:
+        if number <= header.last:
+            continue
+        if header.width > 1 and tuple(cells) == header.cells:
+            note(f"Line {number} repeats the header and is skipped.")
+            continue
+        named = zip(names, cells, given, strict=False)
+        yield Row(next(indexes), {name: cell for name, cell, has in named if has or cell != ""})

@@ -1,0 +1,1 @@
+"""What OpenAI's and Anthropic's generating routes share."""

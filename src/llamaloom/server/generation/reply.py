@@ -1,0 +1,93 @@
+"""Runs one reply to a conversation, for a protocol whose answer is a list of typed parts."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Coroutine, Iterator
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any, Protocol
+
+import llamaloom as ll
+from llamaloom.server.context import Service
+from llamaloom.server.http.errors import Refusal
+from llamaloom.server.http.exchange import Exchange
+from llamaloom.server.http.wire import Json, named_frame
+
+
+class Writer(Protocol):
+    """Builds an answer from the library's events, and yields the protocol's events as it goes.
+
+    Each is sent before the next is asked for, so it may hold a part that is still growing.
+    """
+
+    def opening(self) -> Iterator[Json]:
+        """Before the first token."""
+
+    def add(self, event: ll.Event) -> Iterator[Json]:
+        """For more of the reply."""
+
+    def closing(self, result: ll.Result) -> Iterator[Json]:
+        """After the last token."""
+
+    def failure(self, refusal: Refusal) -> Iterator[Json]:
+        """In place of `closing`."""
+
+    def whole(self) -> Json:
+        """The answer to a request that is not streamed."""
+
+
+async def reply(
+    service: Service,
+    exchange: Exchange,
+    messages: list[Json],
+    keywords: Json,
+    writer: Writer,
+    *,
+    stream: bool,
+) -> None:
+    """Generate, and send what `writer` makes of it."""
+    llm = service.llm.engine
+
+    async def send(events: Iterator[Json]) -> None:
+        for event in events:
+            if stream:
+                await exchange.event(named_frame(event))
+
+    async def relay(events: ll.AsyncStream[ll.Event, ll.Result]) -> ll.Result:
+        async for event in events:
+            await send(writer.add(event))
+        return events.result
+
+    with service.llm.queue.place(exchange, seats=llm.sequences):
+        async with llm.stream_chat(messages, **keywords) as events:
+            if stream:
+                await exchange.stream(
+                    lambda error: b"".join(map(named_frame, writer.failure(error)))
+                )
+            await send(writer.opening())
+            result = await even_if_cut_off(relay(events))
+        service.observe(result)
+        await send(writer.closing(result))
+        if not stream:
+            await exchange.reply(writer.whole())
+
+
+async def even_if_cut_off(generation: Coroutine[Any, Any, ll.Result]) -> ll.Result:
+    """Output that was cut off is an error in the library, and an answer over HTTP."""
+    try:
+        return await generation
+    except (ll.IncompleteError, ll.ContextOverflowError) as error:
+        if not isinstance(error.result, ll.Result):
+            raise
+        return replace(error.result, finish_reason="length")
+
+
+def reasoning_tokens(model: ll.Model, result: ll.Result) -> int:
+    """How many of the tokens were written by the end of the reasoning."""
+    if not result.reasoning:
+        return 0
+    pieces = [model.token_bytes(token, special=True) for token in result.tokens]
+    thought = result.reasoning.encode()
+    end = max(0, b"".join(pieces).find(thought)) + len(thought)
+    return min(len(pieces), bisect_left(list(accumulate(map(len, pieces))), end) + 1)

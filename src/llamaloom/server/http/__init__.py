@@ -1,0 +1,1 @@
+"""Transport, access and limits. Nothing here knows a model or a particular protocol."""

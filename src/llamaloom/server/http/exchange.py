@@ -1,0 +1,175 @@
+"""One request and its answer, on plain ASGI: a token's chunk passes through nothing else."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.datastructures import Headers
+from starlette.types import Message, Receive, Scope, Send
+
+from llamaloom.server.http.errors import Refusal, refusal_for
+from llamaloom.server.http.limits import Limits
+from llamaloom.server.http.wire import Wire
+
+# No status goes out to a client that has left. The metrics count it under nginx's number.
+GONE = 499
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+
+
+class _Gone(Exception):
+    """The client has disconnected."""
+
+
+class Exchange:
+    """`run` a handler, which may `read` the body and then either `reply` or `stream`."""
+
+    def __init__(
+        self, scope: Scope, receive: Receive, send: Send, limits: Limits, wire: Wire
+    ) -> None:
+        self.scope = scope
+        self.wire = wire
+        self.headers = Headers(scope=scope)
+        self.status = GONE
+        # Once they are known: the bytes of the body, its JSON, and the name of its model.
+        self.size = 0
+        self.fields: dict[str, Any] = {}
+        self.model = ""
+        self._receive = receive
+        self._send = send
+        self._limits = limits
+        self._error_frame = wire.error_frame
+        self._started = False
+        self._ended = False
+        self._reading = False
+        self._waiting_since: float | None = None
+        self._watcher: asyncio.Task[None] | None = None
+        self._writing = asyncio.Lock()
+
+    async def run(self, handler: Coroutine[Any, Any, None]) -> None:
+        """Run `handler`, answer for its errors, and cancel it if the client leaves or stalls."""
+        self._work = work = asyncio.ensure_future(self._answer(handler))
+        patience = self._limits.stall_seconds
+        try:
+            while not work.done() and self._stalled_for() < patience:
+                await asyncio.wait([work], timeout=patience - self._stalled_for())
+        finally:
+            unread = self._reading
+            if self._watcher:
+                self._watcher.cancel()
+            if work.cancel():
+                await asyncio.wait([work])
+            handler.close()
+        if not work.cancelled():
+            work.result()
+        elif unread:
+            message = f"Nothing more of the body came for {patience:g} s."
+            await self._refuse(Refusal(message, status=408, code="body_timeout"))
+        elif not self._ended:
+            self.status = GONE
+
+    async def read(self) -> bytes:
+        """The whole body. From then on, a disconnect cancels the handler."""
+        declared = self.headers.get("content-length", "")
+        if declared.isdecimal() and len(declared) < 100:
+            self._check_size(int(declared))
+        body, more = bytearray(), True
+        while more:
+            self._reading, self._waiting_since = True, time.monotonic()
+            message = await self._receive()
+            self._reading, self._waiting_since = False, None
+            if message["type"] != "http.request":
+                raise _Gone
+            body += message.get("body", b"")
+            self._check_size(len(body))
+            more = message.get("more_body", False)
+        self._watcher = asyncio.ensure_future(self._watch())
+        self.size = len(body)
+        return bytes(body)
+
+    async def reply(
+        self, content: Any, status: int = 200, headers: Mapping[str, str] | None = None
+    ) -> None:
+        """Send a whole answer: bytes as they are, and anything else as JSON."""
+        body = content if isinstance(content, bytes) else to_json(content)
+        known = {"content-type": "application/json", "content-length": str(len(body))}
+        await self._start(status, {**known, **(headers or {})})
+        await self._end(body)
+
+    async def stream(self, error_frame: Callable[[Refusal], bytes] | None = None) -> None:
+        """Send the headers of an event stream, which ends when the handler does.
+
+        `error_frame` takes the place of the wire's, where an error must refer to what was sent.
+        """
+        self._error_frame = error_frame or self._error_frame
+        await self._start(200, _STREAM_HEADERS)
+
+    async def event(self, frame: bytes) -> None:
+        """Send one event. It waits while the client is behind. Several tasks may call it."""
+        async with self._writing:
+            await self._write({"type": "http.response.body", "body": frame, "more_body": True})
+            # A burst of events must leave the loop time for other streams, and to see a disconnect.
+            await asyncio.sleep(0)
+
+    async def _answer(self, handler: Coroutine[Any, Any, None]) -> None:
+        try:
+            try:
+                await handler
+            except _Gone:
+                raise
+            except Exception as error:
+                await self._refuse(refusal_for(error))
+            if not self._ended:
+                await self._end(self.wire.end)
+        except _Gone:
+            self.status = GONE
+
+    async def _refuse(self, refusal: Refusal) -> None:
+        if self._started:
+            self.status = refusal.status
+            await self.event(self._error_frame(refusal))
+        else:
+            await self.reply(self.wire.error_body(refusal), refusal.status, refusal.headers)
+
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        # ASGI reports a disconnect after a complete answer too.
+        if not self._ended:
+            self._work.cancel()
+
+    async def _start(self, status: int, headers: Mapping[str, str]) -> None:
+        self.status, self._started = status, True
+        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._write({"type": "http.response.start", "status": status, "headers": raw})
+
+    async def _end(self, body: bytes) -> None:
+        self._ended = True
+        await self._write({"type": "http.response.body", "body": body})
+
+    async def _write(self, message: Message) -> None:
+        self._waiting_since = time.monotonic()
+        try:
+            await self._send(message)
+        except OSError:
+            raise _Gone from None
+        finally:
+            self._waiting_since = None
+
+    def _stalled_for(self) -> float:
+        return 0.0 if self._waiting_since is None else time.monotonic() - self._waiting_since
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._limits.max_body_bytes):
+            raise Refusal(
+                f"The body has {size:,} bytes or more; the limit is {limit:,}. Split the request.",
+                status=413,
+                code="body_too_large",
+            )
