@@ -13,7 +13,7 @@ import jsonschema
 from pydantic import Field
 
 import llamaloom as ll
-from llamaloom.chat.tools import as_tools
+from llamaloom.chat.tools.definitions import as_tools
 
 CITIES = ("Oslo", "Lima", "Cairo", "Hanoi", "Perth", "Quito", "Dakar", "Riga", "Pune", "Bern")
 

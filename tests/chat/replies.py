@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 
-from llamaloom.chat.reader import read_json
+from llamaloom.chat.stream_reader import read_json
 from llamaloom.events import ReasoningEvent, TextEvent, ToolCallEvent
 from tests.support.engine_source import engine_source
 

@@ -11,7 +11,7 @@ from llamaloom.api.drivers.flow import STARTED, Blocking, Emit, StreamFlow
 from llamaloom.api.parsing import RequestConfig, read_request
 from llamaloom.api.results import Result, result_of
 from llamaloom.chat.format import ChatFormat
-from llamaloom.chat.parser import ReplyParser
+from llamaloom.chat.parsing.reply_parser import ReplyParser
 from llamaloom.engine.jobs.completion import WINDOW, Completion
 from llamaloom.engine.jobs.images import Chunk
 from llamaloom.engine.jobs.job import overflow_error

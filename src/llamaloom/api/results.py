@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from llamaloom.chat.parser import ReplyParser
+from llamaloom.chat.parsing.reply_parser import ReplyParser
 from llamaloom.engine.jobs.generation import Generation, Outcome
 from llamaloom.errors import ContextOverflowError, GrammarError, IncompleteError
 from llamaloom.events import TokenLogprob, ToolCall

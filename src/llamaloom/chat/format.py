@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from llamaloom.chat import rewrites
-from llamaloom.chat.constraint import may_start_with_newline, reply_constraint
-from llamaloom.chat.dialect import Dialect, uses_tools
-from llamaloom.chat.families import GENERIC
-from llamaloom.chat.history import Message, normalize, normalize_message
 from llamaloom.chat.images import LEFT_OUT, Album
-from llamaloom.chat.parser import PreambleReader, ReplyParser
-from llamaloom.chat.pieces import Pieces
-from llamaloom.chat.reasoning import ReasoningStyle
-from llamaloom.chat.reply import Choice, ReplyShape, Start
-from llamaloom.chat.template import CHATML
-from llamaloom.chat.tools import Tool, ToolLike, as_tools
+from llamaloom.chat.messages import Message, normalize, normalize_message
+from llamaloom.chat.parsing.constraint import may_start_with_newline, reply_constraint
+from llamaloom.chat.parsing.reasoning import ReasoningStyle
+from llamaloom.chat.parsing.reply_parser import PreambleReader, ReplyParser
+from llamaloom.chat.parsing.reply_shape import Choice, ReplyShape, Start
+from llamaloom.chat.templates import history as rewrites
+from llamaloom.chat.templates.detect import Dialect, uses_tools
+from llamaloom.chat.templates.render import CHATML
+from llamaloom.chat.token_index import TokenIndex
+from llamaloom.chat.tools.definitions import Tool, ToolLike, as_tools
+from llamaloom.chat.tools.families import GENERIC
 from llamaloom.engine.jobs.images import Chunk
 from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.errors import InputError
@@ -85,7 +85,7 @@ class ChatFormat:
         self._vocabulary = vocabulary
         self._template = template or CHATML
         self._tool_template = tool_template
-        self._pieces = Pieces(vocabulary)
+        self._pieces = TokenIndex(vocabulary)
 
     @cached_property
     def _plain(self) -> Dialect:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable
 
-from llamaloom.chat.history import Message
+from llamaloom.chat.messages import Message
 
 Count = Callable[[list[Message]], int]
 """The number of tokens in the prompt for a list of messages."""

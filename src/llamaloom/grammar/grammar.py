@@ -14,7 +14,7 @@ from llamaloom.grammar import lark
 from llamaloom.grammar.faults import find_fault
 from llamaloom.grammar.gbnf import gbnf_to_lark
 from llamaloom.grammar.limits import MAX_SOURCE, check_text
-from llamaloom.grammar.schema import DEFAULT_LAYOUT, LAYOUTS, Layout, embed, serialize
+from llamaloom.grammar.schema.convert import DEFAULT_LAYOUT, LAYOUTS, Layout, embed, serialize
 from llamaloom.grammar.state import GrammarState
 
 if TYPE_CHECKING:

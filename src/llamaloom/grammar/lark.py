@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Set
 
 from llamaloom.errors import GrammarError
 from llamaloom.grammar.limits import MAX_REGEX, check_text
-from llamaloom.grammar.schema import DEFAULT_LAYOUT, embed, serialize
+from llamaloom.grammar.schema.convert import DEFAULT_LAYOUT, embed, serialize
 
 START = "start: "
 

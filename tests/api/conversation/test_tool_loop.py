@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import llamaloom as ll
-from llamaloom.chat.tools import as_tools
+from llamaloom.chat.tools.definitions import as_tools
 from tests.api.conversation.scripts import Script, call, contents, roles, saying
 from tests.support.tiny_models import CHATML
 

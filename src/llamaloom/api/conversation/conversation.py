@@ -19,9 +19,9 @@ from llamaloom.api.drivers.streams import AsyncStream, Stream
 from llamaloom.api.options import ChatOptions, check_keywords
 from llamaloom.api.requests import Requests
 from llamaloom.api.results import Result
-from llamaloom.chat.history import Message, as_dicts, with_data_urls
+from llamaloom.chat.messages import Message, as_dicts, with_data_urls
 from llamaloom.chat.overflow import Strategy
-from llamaloom.chat.tools import as_tools
+from llamaloom.chat.tools.definitions import as_tools
 from llamaloom.errors import InputError, StateError
 
 Input: TypeAlias = str | Mapping[str, Any] | Sequence[Any]

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import BinaryIO
 
-from llamaloom.chat.history import Message, has_images, normalize_message
+from llamaloom.chat.messages import Message, has_images, normalize_message
 from llamaloom.errors import InputError, StateError
 
 # Version 2 may hold images. A conversation without any is still written as version 1.

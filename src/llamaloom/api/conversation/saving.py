@@ -13,7 +13,7 @@ from llamaloom.api.conversation import file as conversation_file
 from llamaloom.api.drivers.flow import Blocking, StreamFlow
 from llamaloom.api.parsing import GRAMMAR_KEYWORDS, ChatConfig, RequestConfig, read_job
 from llamaloom.api.requests import PreparedRequest, Requests
-from llamaloom.chat.history import Message, with_data_urls
+from llamaloom.chat.messages import Message, with_data_urls
 from llamaloom.engine.jobs.generation import GenerationConfig
 from llamaloom.engine.jobs.images import Chunk
 from llamaloom.engine.kv import statefile

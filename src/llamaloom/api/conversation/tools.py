@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any
 
 from llamaloom.api.drivers.flow import Await, Blocking, Flow
-from llamaloom.chat.history import Message
 from llamaloom.chat.images import embedded
-from llamaloom.chat.tools import Tool
+from llamaloom.chat.messages import Message
+from llamaloom.chat.tools.definitions import Tool
 from llamaloom.events import ToolCall, ToolResultEvent
 from llamaloom.host.images import is_pil
 

@@ -13,9 +13,9 @@ from llamaloom.api.drivers.flow import STARTED, Blocking, Emit, Flow, StreamFlow
 from llamaloom.api.parsing import RequestConfig
 from llamaloom.api.requests import PreparedRequest, Requests
 from llamaloom.api.results import Result
-from llamaloom.chat.history import Message
+from llamaloom.chat.messages import Message
 from llamaloom.chat.overflow import Strategy, drop_oldest, is_instruction
-from llamaloom.chat.tools import as_tools
+from llamaloom.chat.tools.definitions import as_tools
 from llamaloom.checks import option
 from llamaloom.errors import ContextOverflowError, InputError
 from llamaloom.events import Event, ShiftEvent, ToolCall, ToolResultEvent

@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import Field
 from pydantic_core import to_json
 
-from llamaloom.chat.history import is_content
 from llamaloom.chat.images import LEFT_OUT, is_image_part
+from llamaloom.chat.messages import is_content
 from llamaloom.server.generation.sampling_fields import SamplingBody
 from llamaloom.server.http.bodies import check_count, check_length, check_schema
 from llamaloom.server.http.errors import Refusal

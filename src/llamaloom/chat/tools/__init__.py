@@ -1,0 +1,1 @@
+"""Tool definitions, and the syntax in which each family of models calls them."""

@@ -1,0 +1,149 @@
+"""Describes tools, given as typed Python functions or as OpenAI-shaped dicts."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from llamaloom.chat.tools.arguments.shapes import Shapes
+from llamaloom.errors import GrammarError, InputError
+from llamaloom.grammar.schema.convert import rewritten, serialize
+from llamaloom.grammar.schema.document import Document
+from llamaloom.grammar.schema.relax import names_only, relaxed
+from llamaloom.lazy import cached_property
+
+NAME_CHARACTERS = re.compile(r"[\w./:-]*")
+# OpenAI's, Anthropic's and MCP's.
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
+_logger = logging.getLogger("llamaloom")
+
+ToolLike = Callable[..., Any] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A function that the model may call."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    """The JSON Schema of its arguments."""
+    function: Callable[..., Any] | None = None
+    """Takes the model's arguments as keywords. None for a tool that is only described."""
+    is_async: bool = False
+    strict: bool = False
+    """Whether a schema that cannot be enforced in full is an error."""
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        """What its arguments are held to."""
+        schema = dict(self.parameters)
+        if not schema.get("properties") and schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
+            # They are there for templates, and would open each branch to the others' parameters.
+            schema.pop("properties", None)
+        return _shapes(self.name, json.dumps(schema), self.strict)
+
+    def give_up_values(self) -> Shapes:
+        """Hold its arguments only to their names from now on, as a last resort."""
+        _log_left_out(self.name, "all but the names of the parameters")
+        vars(self)["shapes"] = Shapes(names_only(self.parameters, "spaced"))
+        return self.shapes
+
+    def definition(self) -> dict[str, Any]:
+        """The tool as OpenAI's API, and so every template, describes one."""
+        described = {"name": self.name, "description": self.description}
+        return {"type": "function", "function": {**described, "parameters": self.parameters}}
+
+
+def as_tools(given: Iterable[ToolLike | Tool] | None) -> dict[str, Tool]:
+    """Describe each of `given`, by name."""
+    if given is not None and (isinstance(given, str | Mapping) or not isinstance(given, Iterable)):
+        raise InputError(f"tools must be a list, not {type(given).__name__}.")
+    tools: dict[str, Tool] = {}
+    for index, item in enumerate(given or ()):
+        tool = _as_tool(item, f"tools[{index}]")
+        if not isinstance(tool.name, str) or not NAME_CHARACTERS.fullmatch(tool.name or " "):
+            raise InputError(
+                f"tools[{index}] is named {tool.name!r}. Use letters, digits and any of _-./:"
+            )
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise InputError(f"Two tools are named {tool.name!r}. Rename one.")
+    return tools
+
+
+def _as_tool(given: Any, path: str) -> Tool:
+    if isinstance(given, Tool):
+        return given
+    if callable(given):
+        # Pydantic takes a tenth of a second to import, which a plain chat need not pay.
+        from llamaloom.chat.tools.signatures import Signature
+
+        signature = Signature.of(given)
+        return Tool(
+            signature.name,
+            signature.description,
+            signature.schema,
+            signature.bind(given),
+            signature.is_async,
+        )
+    if isinstance(given, Mapping) and given.get("type", "function") != "function":
+        raise InputError(f"{path} has the type {given['type']!r}; only 'function' is supported.")
+    function = given.get("function", given) if isinstance(given, Mapping) else given
+    if not isinstance(function, Mapping):
+        raise InputError(f"{path} must be a function or a dict, not {type(function).__name__}.")
+    description = function.get("description") or ""
+    if not isinstance(description, str):
+        raise InputError(f"The description of {path} must be text.")
+    strict = function.get("strict") is True
+    return Tool(function.get("name", ""), description, _parameters(function, path), strict=strict)
+
+
+def _parameters(function: Mapping[str, Any], path: str) -> dict[str, Any]:
+    given: Any = next((function[key] for key in _SCHEMA_KEYS if function.get(key)), {})
+    try:
+        schema = json.loads(json.dumps(given))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"The parameters of {path} are not JSON: {error}.") from error
+    return _as_object(schema, path)
+
+
+def _as_object(schema: Any, path: str) -> dict[str, Any]:
+    """`schema` with the type and the properties that templates look for at its top."""
+    match schema:
+        case {"$ref": reference} | {"allOf": [{"$ref": reference}]}:
+            with suppress(GrammarError, RecursionError):
+                target, _ = Document(schema).resolve(reference, "#")
+                key = "$ref" if "$ref" in schema else "allOf"
+                rest = {name: value for name, value in schema.items() if name != key}
+                if isinstance(target, dict) and not {"properties", "required"} & rest.keys():
+                    schema = {**json.loads(json.dumps(target)), **rest}
+    kinds = schema.get("type") or "object" if isinstance(schema, dict) else None
+    if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
+        raise InputError(f"The parameters of {path} must be a JSON Schema of type 'object'.")
+    # PHP writes an empty object as a list, and Go a missing one as null.
+    schema.update(type="object", properties=schema.get("properties") or {})
+    if not isinstance(schema["properties"], dict):
+        raise InputError(f"'properties' in the parameters of {path} must be an object.")
+    return {key: value for key, value in schema.items() if value is not None or key == "default"}
+
+
+@lru_cache(maxsize=512)
+def _shapes(name: str, text: str, strict: bool) -> Shapes:
+    if strict:
+        return Shapes(rewritten(serialize(json.loads(text)), "spaced"))
+    schema, left_out = relaxed(text, "spaced")
+    if left_out:
+        _log_left_out(name, ", ".join(left_out)[:1000])
+    return Shapes(schema)
+
+
+@lru_cache(maxsize=512)
+def _log_left_out(name: str, what: str) -> None:
+    """Once for each tool, since an agent sends its tools again at every turn."""
+    _logger.warning("The tool %.100s is not held to these parts of its schema: %r.", name, what)

@@ -1,0 +1,66 @@
+"""Collects the rules of a Lark grammar."""
+
+from __future__ import annotations
+
+import re
+
+from llamaloom.chat.token_index import TokenIndex
+from llamaloom.grammar.lark import literal
+
+
+class Rules:
+    """A grammar being written. Methods return expressions for use in later rules."""
+
+    def __init__(self, pieces: TokenIndex) -> None:
+        self._pieces = pieces
+        self._bodies: dict[str, str] = {}
+        self._heads: dict[str, str] = {}
+        self._names: dict[str, str] = {}
+
+    def reserve(self, *, parametric: bool = False) -> str:
+        """The name of a rule that `define` will fill in."""
+        name = f"r{len(self._bodies)}"
+        # A rule that a failure leaves undefined is never used, but it must still compile.
+        self._bodies[name] = '""'
+        self._heads[name] = f"{name}::_" if parametric else name
+        return name
+
+    def define(self, name: str, body: str) -> None:
+        """Fill in a reserved rule."""
+        self._bodies[name] = body
+
+    def add(self, body: str) -> str:
+        """The name of a rule with this body, which is added unless there is one."""
+        if body not in self._names:
+            self._names[body] = self.reserve()
+            self.define(self._names[body], body)
+        return self._names[body]
+
+    def text(self, text: str) -> str:
+        """Exactly `text`, with control tokens where it spells them."""
+        controls = self._pieces.vocabulary.control_tokens
+        parts = [
+            f"<[{controls[part]}]>" if index % 2 else literal(part)
+            for index, part in enumerate(self._split(text))
+            if part
+        ]
+        return " ".join(parts) or '""'
+
+    def closed(self, body: str, end: str, *, start: str = "") -> str:
+        """`start`, the terminal expression `body`, then `end`."""
+        # The lexer never backs up, so a body on its own would swallow the start of `end`.
+        (*before, head), (tail, *after) = self._split(start), self._split(end)
+        terminal = " ".join(filter(None, [head and literal(head), body, tail and literal(tail)]))
+        name = self._names.setdefault(f"terminal {terminal}", f"T{len(self._bodies)}")
+        self._bodies[name], self._heads[name] = terminal, name
+        around = [self.text("".join(parts)) if parts else "" for parts in (before, after)]
+        return f" {name} ".join(around).strip()
+
+    def grammar(self, start: str) -> str:
+        """The text of the whole grammar."""
+        rules = (f"{self._heads[name]}: {body}" for name, body in self._bodies.items())
+        return "\n".join([f"start: {start}", *rules])
+
+    def _split(self, text: str) -> list[str]:
+        controls = self._pieces.controls_in(text)
+        return re.split(f"({'|'.join(map(re.escape, controls))})", text) if controls else [text]

@@ -1,0 +1,1 @@
+"""Converts a JSON Schema into one that llguidance enforces exactly."""
