@@ -34,9 +34,8 @@ static void apply(const struct task *task, int64_t begin, int64_t end, void *scr
         struct series in[5];
         for (int i = 0; i < COUNT(in); i++)
             in[i] = series_of(net->src[i], head, sequence, values->ne[3]);
-        float *after = (fusion->store ? fusion->store->data : new_states(net));
-        const float *before =
-            stays(fusion, MIN(sequence, MOST_SLOTS - 1)) ? after : net->src[5]->data;
+        float *after = fusion->store ? fusion->store->data : new_states(net);
+        const float *before = fusion->store && stays(fusion, sequence) ? after : net->src[5]->data;
         task->kernels->delta_net(&(struct delta_net){
             .query = in[0],
             .key = in[1],
@@ -106,26 +105,44 @@ static bool stores_states(const struct tensor *copy, const void *source,
            ((char *)copy->data - (char *)cache->data) % cache->nb[1] == 0;
 }
 
+static bool gathers_known_slots(const struct tensor *node) {
+    const struct tensor *ids = node->src[1];
+    return node->op == OP_GET_ROWS && is_dense(node->src[0]) && row_count(ids) == 1 &&
+           ids->ne[0] <= MOST_SLOTS && ids->nb[0] == sizeof(int32_t) && root_of(ids)->op == OP_NONE;
+}
+
+// Whether the first of the gathered states go through the net, the others are copied as they are,
+// and together they fill a run of slots.
+static bool returns_states(const struct tensor *gather, const struct tensor *unused,
+                           const struct tensor *net, const struct tensor *store) {
+    const struct tensor *cache = gather->src[0];
+    const size_t used = ggml.nbytes(net->src[5]);
+    if (net->src[5]->data != gather->data || !stores_states(store, new_states(net), cache) ||
+        ggml.nbytes(store) != used || used + ggml.nbytes(unused) != ggml.nbytes(gather))
+        return false;
+    return used == ggml.nbytes(gather) ||
+           (stores_states(unused, (char *)gather->data + used, cache) &&
+            unused->data == (char *)store->data + used);
+}
+
+static bool reads_only_outputs(const struct tensor *node, const struct tensor *net) {
+    const struct region read = whole(node->src[0]);
+    return read.start == net->data && read.start + read.bytes <= (char *)new_states(net);
+}
+
 bool add_state_gather(struct program *p, int at) {
     const struct graph *graph = p->graph;
-    const struct tensor *gather = graph->nodes[at], *cache = gather->src[0], *ids = gather->src[1];
+    struct tensor *const *nodes = graph->nodes;
+    // The gather's readers are the copy and the net. The net's are the store and the next
+    // operation.
     int first[2], then[2];
-    if (gather->op != OP_GET_ROWS || !is_dense(cache) || row_count(ids) != 1 ||
-        ids->ne[0] > MOST_SLOTS || ids->nb[0] != sizeof(int32_t) || root_of(ids)->op != OP_NONE ||
-        !find_two_readers(graph, at, first) || !can_apply_delta_net(graph->nodes[first[1]]) ||
-        !find_two_readers(graph, first[1], then))
+    if (!gathers_known_slots(nodes[at]) || !find_two_readers(graph, at, first) ||
+        !can_apply_delta_net(nodes[first[1]]) || !find_two_readers(graph, first[1], then))
         return false;
-    const struct tensor *unused = graph->nodes[first[0]], *net = graph->nodes[first[1]];
-    const struct tensor *store = graph->nodes[then[0]], *output = graph->nodes[then[1]]->src[0];
-    const size_t used = ggml.nbytes(net->src[5]);
-    const bool has_unused = unused->ne[1];
-    if (net->src[5]->data != gather->data || !stores_states(store, new_states(net), cache) ||
-        ggml.nbytes(store) != used || used + ggml.nbytes(unused) != ggml.nbytes(gather) ||
-        (has_unused && (!stores_states(unused, (char *)gather->data + used, cache) ||
-                        unused->data != (char *)store->data + used)) ||
-        output->data != net->data ||
-        (char *)output->data + ggml.nbytes(output) > (char *)new_states(net) ||
-        is_used_between(graph, cache, at, first[0]) ||
+    const struct tensor *gather = nodes[at], *cache = gather->src[0], *ids = gather->src[1];
+    const struct tensor *net = nodes[first[1]], *store = nodes[then[0]];
+    if (!returns_states(gather, nodes[first[0]], net, store) ||
+        !reads_only_outputs(nodes[then[1]], net) || is_used_between(graph, cache, at, first[0]) ||
         is_used_between(graph, cache, first[0], then[0]))
         return false;
 

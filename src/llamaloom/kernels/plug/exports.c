@@ -91,4 +91,4 @@ EXPORT void loom_close(struct loom *loom) { free(loom); }
 EXPORT void loom_loaded(struct loom *loom) { loom->settings.mapped = false; }
 
 EXPORT struct buffer_type *loom_weights(struct loom *loom) { return &loom->weights; }
-EXPORT struct counts *loom_counts(struct loom *loom) { return &loom->counts; }
+EXPORT void *loom_counts(struct loom *loom) { return loom->counts; }

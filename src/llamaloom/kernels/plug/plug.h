@@ -1,9 +1,9 @@
 // What the files of this folder share.
 //
 // A model is given one private device. Its weights go into a buffer that packs them (weights.c).
-// Its backend takes a whole graph, turns the nodes that it can compute into tasks (products.c,
-// attention.c and others), groups those into steps (steps.c), and hands the result to a stock CPU
-// backend, which supplies the threads and computes every other node.
+// Its backend takes a whole graph (rewrite.c), turns the nodes that it can compute into tasks
+// (products.c, attention.c and others), groups those into steps (tasks.c), and hands the result to
+// a stock CPU backend, which supplies the threads and computes every other node.
 #pragma once
 
 #include "../kernels.h"
@@ -28,9 +28,15 @@ struct settings {
     bool weights_first;
 };
 
-struct counts {
-    _Atomic int64_t packed_bytes, unpacked_bytes, products, attentions, row_ops, recurrences,
-        stock_ops;
+enum count {
+    PACKED_BYTES,
+    UNPACKED_BYTES,
+    PRODUCTS,
+    ATTENTIONS,
+    ROW_OPS,
+    RECURRENCES,
+    STOCK_OPS,
+    UNCOUNTED
 };
 
 struct loom {
@@ -39,7 +45,7 @@ struct loom {
     struct buffer_type weights, *extra_types[2];
     const struct kernels *kernels;
     struct settings settings;
-    struct counts counts;
+    _Atomic int64_t counts[UNCOUNTED];
 };
 
 void start_device(struct loom *);
@@ -61,7 +67,7 @@ bool is_packed(const struct tensor *);
 // Writes a row of a packed tensor as the file had it.
 void read_packed_row(const struct tensor *, int64_t row, uint8_t *out);
 
-// ---- steps.c
+// ---- tasks.c
 
 // Bytes that a task touches. With a `stride`, its item i touches only the ith stride of them.
 struct region {
@@ -147,18 +153,21 @@ struct program {
     bool moved, failed;
 };
 
-int compute_graph(struct program *, const struct graph *);
+// Empties the program, to be filled from that graph.
+void start_program(struct program *, const struct graph *);
 void free_program(struct program *);
 
 // The arena's memory, now at least this large. It loses its content when it grows.
 void *reserve(struct program *, struct arena *, size_t bytes);
 void reserve_scratch(struct program *, size_t bytes);
 void add_task(struct program *, const struct task *);
-// Adds a copy of a node for the stock kernels.
+// These two add a node, or a copy of one, for the stock kernels.
+void add_node(struct program *, struct tensor *);
 struct tensor *add_stock_copy(struct program *, const struct tensor *);
 // The memo whose node is `alike`, or else an empty one.
 struct memo *find_memo(struct memos *, const struct tensor *node,
                        bool (*alike)(const struct tensor *, const struct tensor *));
+void forget_memos(struct program *, struct region written);
 
 struct region whole(const struct tensor *);
 // The tensor, by item where its outer dimensions make so many evenly spaced parts.
@@ -231,6 +240,10 @@ bool add_convolution(struct program *, int at);
 bool add_state_gather(struct program *, int at);
 bool can_apply_delta_net(const struct tensor *node);
 void add_delta_net(struct program *, const struct tensor *node, struct fusion *);
+
+// ---- rewrite.c
+
+int compute_graph(struct program *, const struct graph *);
 
 // ---- visibility.c
 

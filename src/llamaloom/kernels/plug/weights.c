@@ -111,7 +111,7 @@ static void get_tensor(struct buffer *buffer, const struct tensor *t, void *out,
         return;
     }
     read_plain(root_of(t), out, t->view_offs + offset, size);
-    loom->counts.unpacked_bytes += size;
+    loom->counts[UNPACKED_BYTES] += size;
 }
 
 // The loaders of models and adapters set each tensor whole, and nothing writes to weights later.
@@ -125,7 +125,7 @@ static void set_tensor(struct buffer *buffer, struct tensor *t, const void *plai
     if (t->view_src || size != ggml.nbytes(t))
         abort();
     pack_tensor(t, plain, loom->settings.threads, loom->settings.mapped);
-    loom->counts.packed_bytes += size;
+    loom->counts[PACKED_BYTES] += size;
 }
 
 static void free_buffer(struct buffer *buffer) { munmap(buffer->context, buffer->size); }

@@ -1,4 +1,4 @@
-// Rewrites a graph into steps, and runs them.
+// The list of tasks that a graph becomes. It groups them into steps, and runs those.
 //
 // A step is one custom node, so the stock backend puts a barrier after it. A task joins the open
 // step unless it touches what another thread may be writing there. That fuses any run of small
@@ -92,7 +92,7 @@ static void forget_if_written(struct memo *memo, struct region written) {
         memo->node = NULL;
 }
 
-static void forget_memos(struct program *p, struct region written) {
+void forget_memos(struct program *p, struct region written) {
     forget_if_written(&p->activations, written);
     for (int i = 0; i < MEMOS; i++) {
         forget_if_written(p->plans.slots + i, written);
@@ -140,7 +140,7 @@ static void run_step(struct tensor *node, int thread, int threads, void *data) {
     }
 }
 
-static void add_node(struct program *p, struct tensor *node) {
+void add_node(struct program *p, struct tensor *node) {
     ((struct tensor **)p->nodes.data)[p->node_count++] = node;
     p->open = NULL;
 }
@@ -175,81 +175,23 @@ void add_task(struct program *p, const struct task *given) {
 
 void add_nothing(struct program *p, const struct tensor *node, struct fusion *fusion) {}
 
-static bool computes(const struct tensor *node) {
-    return !is_view(node) && node->flags & TENSOR_FLAG_COMPUTE && node->ne[0] && row_count(node);
-}
-
-static void rewrite(struct program *p, const struct graph *graph) {
+void start_program(struct program *p, const struct graph *graph) {
+    const size_t most = (size_t)MOST_PER_NODE * graph->n_nodes;
+    reserve(p, &p->nodes, most * sizeof(struct tensor *));
+    reserve(p, &p->steps, most * sizeof(struct step));
+    reserve(p, &p->tasks, most * sizeof(struct task));
+    reserve(p, &p->fusions, graph->n_nodes * sizeof(struct fusion));
+    if (!p->failed && graph->n_nodes)
+        memset(p->fusions.data, 0, graph->n_nodes * sizeof(struct fusion));
+    p->graph = graph;
     p->node_count = p->step_count = p->task_count = p->plans.made = p->turns.made = 0;
+    p->tokens = 0;
     p->scratch_bytes = 128;
+    p->moved = false;
     p->open = NULL;
     p->activations.node = NULL;
     for (int i = 0; i < MEMOS; i++)
         p->plans.slots[i].node = p->turns.slots[i].node = NULL;
-    p->tokens = 0;
-    if (!p->failed)
-        memset(p->fusions.data, 0, graph->n_nodes * sizeof(struct fusion));
-    int products = 0, attentions = 0, row_ops = 0, recurrences = 0, stock_ops = 0;
-    for (int i = 0; i < graph->n_nodes && !p->failed; i++) {
-        struct tensor *node = graph->nodes[i];
-        if (!computes(node))
-            continue;
-        struct fusion *fusion = fusion_at(p, i);
-        if (fusion->add) {
-            fusion->add(p, node, fusion);
-        } else if (add_convolution(p, i) || add_state_gather(p, i)) {
-            recurrences++;
-        } else if (can_apply_delta_net(node)) {
-            add_delta_net(p, node, fusion);
-        } else if (can_multiply(node)) {
-            add_product(p, node);
-            products++;
-        } else if (can_look_up(node)) {
-            add_lookup(p, node);
-        } else if (can_attend(p->loom->kernels, node)) {
-            add_attention(p, node);
-            attentions++;
-        } else if (can_rotate(node)) {
-            add_rotation(p, node);
-            row_ops++;
-        } else if (add_row_op(p, node)) {
-            row_ops++;
-        } else {
-            add_node(p, node);
-            stock_ops++;
-        }
-        forget_memos(p, whole(node));
-    }
-    reserve(p, &p->scratch, p->threads * p->scratch_bytes);
-    if (!p->moved) {
-        p->loom->counts.products += products;
-        p->loom->counts.attentions += attentions;
-        p->loom->counts.row_ops += row_ops;
-        p->loom->counts.recurrences += recurrences;
-        p->loom->counts.stock_ops += stock_ops;
-    }
-}
-
-int compute_graph(struct program *p, const struct graph *graph) {
-    const size_t most = (size_t)MOST_PER_NODE * graph->n_nodes;
-    p->failed = false;
-    p->graph = graph;
-    reserve(p, &p->fusions, graph->n_nodes * sizeof(struct fusion));
-    reserve(p, &p->nodes, most * sizeof(struct tensor *));
-    reserve(p, &p->steps, most * sizeof(struct step));
-    reserve(p, &p->tasks, most * sizeof(struct task));
-    // Tasks point into the arenas, so they are made again if one has grown meanwhile.
-    do {
-        p->moved = false;
-        rewrite(p, graph);
-    } while (p->moved && !p->failed);
-    if (p->failed)
-        return STATUS_ALLOC_FAILED;
-    struct graph rewritten = *graph;
-    rewritten.nodes = p->nodes.data;
-    rewritten.size = rewritten.n_nodes = p->node_count;
-    rewritten.uid = 0;
-    return p->cpu->iface.graph_compute(p->cpu, &rewritten);
 }
 
 void free_program(struct program *p) {
