@@ -51,4 +51,5 @@ LLAMA_OPTIONS = {"n_ctx": 1024}
 # Texts/s: 16 gave 139 and 32 gave 159.
 TRANSFORMERS_BATCH = 32
 
-ONNX_BATCH_TOKENS = 512
+# Texts/s on embed and embed-long: 256 gave 286 and 46, 512 gave 306 and 48, 2048 gave 299 and 51.
+ONNX_BATCH_TOKENS = 1024

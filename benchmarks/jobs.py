@@ -143,7 +143,7 @@ def _embed(random: Random) -> Job:
 
 
 def _embed_long(random: Random) -> Job:
-    return EmbedJob(texts=[prose.chronicle(random, 220) for _ in range(96)])
+    return EmbedJob(texts=[prose.chronicle(random, 240) for _ in range(96)])
 
 
 def _latency(random: Random) -> Job:

@@ -25,9 +25,8 @@ def _quantized() -> str:
         from onnxruntime.transformers.optimizer import optimize_model
 
         fused = optimize_model(hf_hub_download(_EXPORT, "onnx/model.onnx"), opt_level=0)
-        quantize_dynamic(
-            fused.model, target, extra_options={"DefaultTensorType": TensorProto.FLOAT}
-        )
+        fused.save_model_to_file(str(wide := target.with_stem("all-MiniLM-L6-v2-fused")))
+        quantize_dynamic(wide, target, extra_options={"DefaultTensorType": TensorProto.FLOAT})
     return str(target)
 
 
