@@ -17,7 +17,7 @@ from starlette.routing import Route
 import llamaloom as ll
 from llamaloom import checks
 from llamaloom.api.model import Source
-from llamaloom.server.context import Service
+from llamaloom.server.context import RouteContext
 from llamaloom.server.endpoint import Endpoint
 from llamaloom.server.http.access import Access
 from llamaloom.server.http.errors import Refusal
@@ -25,8 +25,9 @@ from llamaloom.server.http.limits import Limits
 from llamaloom.server.http.queue import Queue
 from llamaloom.server.metrics import Metrics
 from llamaloom.server.models.catalog import Also, Catalog, named_items
-from llamaloom.server.models.model import ENGINES, Served
-from llamaloom.server.models.pool import Registry
+from llamaloom.server.models.kinds import ENGINES
+from llamaloom.server.models.model import ServedModel
+from llamaloom.server.models.pool import ModelPool
 from llamaloom.server.preparation import Preparation
 from llamaloom.server.routes import ROUTES, wire_for
 from llamaloom.server.store import Store
@@ -65,10 +66,10 @@ def create_app(
     access, limits = Access(api_key, allowed_hosts), limits or Limits()
     engines = {"llm": llm, "embedder": embedder, "reranker": reranker}
     names = (model_name, embedding_model_name, rerank_model_name)
-    defaults: list[Served[Any]] = []
+    defaults: list[ServedModel] = []
     for (keyword, engine), name, kind in zip(engines.items(), names, ENGINES, strict=True):
         if isinstance(engine, ENGINES[kind]):
-            defaults.append(Served(kind, engine, name, limits))
+            defaults.append(ServedModel(kind, engine, name, Queue(limits.max_queue)))
         elif engine is not None:
             wanted, given = ENGINES[kind].__name__, type(engine).__name__
             raise ll.InputError(f"{keyword} must be an {wanted}, not {given}.")
@@ -79,34 +80,34 @@ def create_app(
         catalog.add_adapter(str(name), file)
     if checks.flag("all_cached", all_cached):
         catalog.add_cached()
-    return app_for(catalog.registry(idle_seconds), access, cors_origins, limits)
+    return app_for(ModelPool(catalog, limits, idle_seconds), access, cors_origins, limits)
 
 
 def app_for(
-    registry: Registry, access: Access, cors_origins: Iterable[str], limits: Limits
+    pool: ModelPool, access: Access, cors_origins: Iterable[str], limits: Limits
 ) -> FastAPI:
-    """The app over `registry`, which its lifespan starts and stops."""
-    service = Service(
-        registry,
+    """The app over `pool`, which its lifespan starts and stops."""
+    context = RouteContext(
+        pool,
         Preparation(),
         Queue(limits.max_queue),
         Store(limits.max_stored_bytes),
         limits,
-        Metrics(registry),
+        Metrics(pool.catalog),
         int(time.time()),
     )
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         try:
-            await registry.start()
+            await pool.start()
             yield
         finally:
-            await registry.stop()
+            await pool.stop()
 
     app = FastAPI(title="llamaloom", openapi_url=None, lifespan=lifespan, redirect_slashes=False)
     for route in ROUTES:
-        endpoint = Endpoint(service, route, access)
+        endpoint = Endpoint(context, route, access)
         app.router.routes.append(
             Route(route.path, endpoint, methods=[route.method], name=route.path)
         )

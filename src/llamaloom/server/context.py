@@ -1,43 +1,43 @@
-"""What a route works with."""
+"""What a route's handler works with, besides the request itself."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import llamaloom as ll
 from llamaloom.server.http.limits import Limits
 from llamaloom.server.http.queue import Queue
 from llamaloom.server.metrics import Metrics
-from llamaloom.server.models.model import Served
-from llamaloom.server.models.pool import Registry
+from llamaloom.server.models.model import ServedModel
+from llamaloom.server.models.pool import ModelPool
 from llamaloom.server.preparation import Preparation
 from llamaloom.server.store import Store
 
 
 @dataclass(frozen=True)
-class Service:
+class RouteContext:
     """A route that needs a model gets a copy in which that model is `leased`."""
 
-    registry: Registry
+    pool: ModelPool
     preparation: Preparation
     tokenizing: Queue
     store: Store
     limits: Limits
     metrics: Metrics
     created: int
-    leased: Served[Any] | None = None
+    leased: ServedModel | None = None
 
     @property
-    def model(self) -> Served[Any]:
+    def model(self) -> ServedModel:
         """The request's model."""
         assert self.leased is not None
         return self.leased
 
     @property
-    def llm(self) -> Served[ll.AsyncLLM]:
-        """The request's model, on a route that generates."""
-        return self.model
+    def llm(self) -> ll.AsyncLLM:
+        """The request's engine, on a route that generates."""
+        llm: ll.AsyncLLM = self.model.engine
+        return llm
 
     def observe(self, result: ll.Result) -> None:
         """Note a generation that has ended."""

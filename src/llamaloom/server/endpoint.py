@@ -9,7 +9,7 @@ from starlette.datastructures import Headers, QueryParams
 from starlette.types import Receive, Scope, Send
 
 from llamaloom.host.callers import Caller, working_for
-from llamaloom.server.context import Service
+from llamaloom.server.context import RouteContext
 from llamaloom.server.http.access import Access
 from llamaloom.server.http.bodies import load_json
 from llamaloom.server.http.exchange import Exchange
@@ -22,14 +22,14 @@ from llamaloom.server.routes import Route, wire_for
 class Endpoint:
     """Every POST names a model, and no other request does."""
 
-    service: Service
+    context: RouteContext
     route: Route
     access: Access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         wire = wire_for(self.route.path, Headers(scope=scope))
-        exchange = Exchange(scope, receive, send, self.service.limits, wire)
-        metrics, posted = self.service.metrics, scope["method"] == "POST"
+        exchange = Exchange(scope, receive, send, self.context.limits, wire)
+        metrics, posted = self.context.metrics, scope["method"] == "POST"
         metrics.open_requests.inc(posted)
         try:
             await exchange.run(self._serve(exchange, posted))
@@ -38,27 +38,27 @@ class Endpoint:
             metrics.count(self.route.path, exchange.status, exchange.model)
 
     async def _serve(self, exchange: Exchange, posted: bool) -> None:
-        service, route = self.service, self.route
+        context, route = self.context, self.route
         # The names of the models are for those who have the key.
         public = route.path == "/health" and "model" not in QueryParams(
             exchange.scope.get("query_string", b"")
         )
         self.access.check(exchange, public=public)
         if not posted:
-            return await route.handler(service, exchange)
+            return await route.handler(context, exchange)
         await self._read(exchange)
         name = exchange.fields.get("model")
-        served = service.registry.find(route.kind, name if isinstance(name, str) else "")
+        served = context.pool.catalog.find(route.kind, name if isinstance(name, str) else "")
         exchange.model = served.name
-        async with service.registry.lease(served):
+        async with context.pool.lease(served):
             caller = Caller(
-                service.preparation.runner(lane_for(exchange)),
+                context.preparation.runner(lane_for(exchange)),
                 longest_prompt=served.max_length * MAX_BYTES_PER_TOKEN,
             )
             with working_for(caller):
-                return await route.handler(replace(service, leased=served), exchange)
+                return await route.handler(replace(context, leased=served), exchange)
 
     async def _read(self, exchange: Exchange) -> None:
         load = partial(load_json, await exchange.read())
         small = exchange.size <= SMALL_BODY
-        exchange.fields = load() if small else await self.service.preparation.run("large", load)
+        exchange.fields = load() if small else await self.context.preparation.run("large", load)

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 import llamaloom as ll
-from llamaloom.server.models.loadable import Loadable
-from llamaloom.server.models.model import Kind, Served
-from llamaloom.server.models.pool import Registry
+from llamaloom.server.models.catalog import Catalog
+from llamaloom.server.models.kinds import Kind
+from llamaloom.server.models.model import ServedModel
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
@@ -51,9 +50,9 @@ _COUNTERS = {
 class Metrics(Collector):
     """One app's metrics, in a registry of its own. With several models, they have its label."""
 
-    def __init__(self, models: Registry) -> None:
-        self._models = models
-        self._labels = labels = ["model"] if models.several else []
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._labels = labels = ["model"] if catalog.several else []
         self._registry = registry = CollectorRegistry()
         self._answers = Counter(
             "llamaloom_http_requests",
@@ -84,7 +83,7 @@ class Metrics(Collector):
         """Note a request that has ended."""
         self._answers.labels(route, status, *self._values(model)).inc()
 
-    def observe(self, served: Served[Any], result: ll.Result) -> None:
+    def observe(self, served: ServedModel, result: ll.Result) -> None:
         """Note a generation that has ended."""
         first_token, rate = (
             histogram.labels(served.name) if self._labels else histogram
@@ -101,8 +100,8 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         # An adapter's work counts under its base, whose batches it shares.
-        models = [one for one in self._models.models if one.base is one and one.name]
-        yield from self._residence(models)
+        models = [one for one in self._catalog.models if one.base is one and one.name]
+        yield from self._memory(models)
         for kind, counters in _COUNTERS.items():
             counts = {one: one.counts() for one in models if one.kind is kind}
             for name, (field, text) in counters.items() if counts else ():
@@ -122,13 +121,13 @@ class Metrics(Collector):
     def _values(self, model: str) -> list[str]:
         return [model] if self._labels else []
 
-    def _residence(self, models: list[Served[Any]]) -> Iterator[Metric]:
+    def _memory(self, models: list[ServedModel]) -> Iterator[Metric]:
         loaded = GaugeMetricFamily("llamaloom_model_loaded", "1 while in memory.", labels=["model"])
         loads = CounterMetricFamily("llamaloom_model_loads", "Times loaded.", labels=["model"])
         need = GaugeMetricFamily("llamaloom_model_bytes", "Its estimated need.", labels=["model"])
         for name, served in {one.name: one for one in reversed(models)}.items():
             loaded.add_metric([name], served.loaded)
-            if isinstance(served, Loadable):
+            if served.source:
                 loads.add_metric([name], served.loads)
                 need.add_metric([name], served.need)
         yield from (loaded, loads, need)

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from llamaloom.server import status, tokens
 from llamaloom.server.anthropic import messages
 from llamaloom.server.anthropic.wire import ANTHROPIC
-from llamaloom.server.context import Service
+from llamaloom.server.context import RouteContext
 from llamaloom.server.http.exchange import Exchange
 from llamaloom.server.http.wire import Wire
-from llamaloom.server.models.model import Kind
+from llamaloom.server.models.kinds import Kind
 from llamaloom.server.openai import chat, completions, encoders
 from llamaloom.server.openai.responses import handlers as responses
 from llamaloom.server.openai.wire import OPENAI, RESPONSES
@@ -23,7 +23,7 @@ class Route:
 
     method: str
     path: str
-    handler: Callable[[Service, Exchange], Awaitable[None]]
+    handler: Callable[[RouteContext, Exchange], Awaitable[None]]
     kind: Kind | None = None
 
 

@@ -14,7 +14,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 import llamaloom as ll
-from llamaloom.server.models.pool import Registry
+from llamaloom.server.models.pool import ModelPool
 
 # Once the engines have closed, the time that their errors get to reach the clients.
 _LAST_WORDS_SECONDS = 2
@@ -39,7 +39,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 async def serve(
     app: ASGIApp,
-    registry: Registry,
+    pool: ModelPool,
     listener: socket.socket,
     *,
     on_ready: Callable[[], object],
@@ -61,7 +61,7 @@ async def serve(
     server = _Server(config)
 
     async def load() -> None:
-        await registry.start()
+        await pool.start()
         on_ready()
 
     serving = asyncio.ensure_future(server.serve([listener]))
@@ -80,7 +80,7 @@ async def serve(
         await _first(shutdown_seconds, serving, hurried)
         hurried.cancel()
         # Requests that are still running end with a 503, or with an error event in their stream.
-        await registry.stop()
+        await pool.stop()
         await _first(_LAST_WORDS_SECONDS, serving)
         # Those left belong to clients that do not read or do not write.
         for connection in list(server.server_state.connections):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from llamaloom.host.callers import off_loop
-from llamaloom.server.context import Service
+from llamaloom.server.context import RouteContext
 from llamaloom.server.http.bodies import Body, TokenIds, check_count
 from llamaloom.server.http.exchange import Exchange
 from llamaloom.server.http.limits import MAX_TOKENIZED_BYTES, Limits
@@ -31,22 +31,22 @@ class _DetokenizeBody(Body):
     tokens: TokenIds
 
 
-async def tokenize(service: Service, exchange: Exchange) -> None:
+async def tokenize(context: RouteContext, exchange: Exchange) -> None:
     """Split text into token ids."""
-    body = await _TokenizeBody.read(exchange, service.limits)
-    model = service.model.engine.model
+    body = await _TokenizeBody.read(exchange, context.limits)
+    model = context.model.engine.model
     add_bos = body.add_special and model.special_tokens.adds_bos
-    with service.tokenizing.place(exchange):
+    with context.tokenizing.place(exchange):
         tokens = await off_loop(
             partial(model.tokenize, body.content, add_bos=add_bos, parse_special=body.parse_special)
         )
     await exchange.reply({"tokens": tokens, "count": len(tokens)})
 
 
-async def detokenize(service: Service, exchange: Exchange) -> None:
+async def detokenize(context: RouteContext, exchange: Exchange) -> None:
     """Join token ids into text, with their control tokens."""
-    body = await _DetokenizeBody.read(exchange, service.limits)
-    model = service.model.engine.model
-    with service.tokenizing.place(exchange):
+    body = await _DetokenizeBody.read(exchange, context.limits)
+    model = context.model.engine.model
+    with context.tokenizing.place(exchange):
         text = await off_loop(partial(model.detokenize, body.tokens, special=True))
     await exchange.reply({"content": text, "prompt": text})

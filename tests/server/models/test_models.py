@@ -16,7 +16,7 @@ from llamaloom.errors import ComputeError
 from llamaloom.native.context import NativeContext
 from llamaloom.runtime.weights import Weights
 from llamaloom.server import Limits, create_app
-from llamaloom.server.models import residency
+from llamaloom.server.models import pool
 from tests.models.conftest import cache, hub  # noqa: F401
 from tests.models.test_names import put
 from tests.server.conftest import HELLO
@@ -119,7 +119,7 @@ def test_500_requests_over_three_models_with_room_for_two(run, paths, monkeypatc
 
     monkeypatch.setattr(Weights, "__init__", counted)
     monkeypatch.setattr(Weights, "close", lambda self: (close(self), alive.discard(self)))
-    monkeypatch.setattr(residency, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(pool, "_PATIENCE_SECONDS", 0.01)
     asked = random.Random(0).choices(sorted(right), k=500)
 
     async def scenario(app, http):
@@ -155,7 +155,7 @@ def test_a_model_loads_once_and_the_least_recently_used_makes_room(run):
 
 
 def test_a_model_with_a_request_is_never_closed(run, monkeypatch):
-    monkeypatch.setattr(residency, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(pool, "_PATIENCE_SECONDS", 0.01)
 
     async def scenario(app, http):
         first, second = await stalled(app, "a"), await stalled(app, "b")
@@ -166,7 +166,7 @@ def test_a_model_with_a_request_is_never_closed(run, monkeypatch):
         assert ((await waiting).status_code, await loaded(http)) == (200, "ac")
         third = await stalled(app, "c")
         await Call(app, {**TEXT, "model": "b"}).leave()
-        monkeypatch.setattr(residency, "MAX_ROOM_SECONDS", 0)
+        monkeypatch.setattr(pool, "MAX_ROOM_SECONDS", 0)
         refused = await ask(http, "b")
         assert (refused.status_code, "busy for 0 seconds" in refused.text) == (503, True)
         assert (await ask(http, "a")).status_code == (await ask(http, "c")).status_code == 200
@@ -192,7 +192,7 @@ def test_a_load_is_dropped_if_its_client_leaves_before_there_is_room(run):
 def test_memory_that_others_took_is_made_good_from_idle_models(run, monkeypatch):
     async def scenario(app, http):
         await ask(http, "a")
-        monkeypatch.setattr(residency, "available_ram", lambda: 0)
+        monkeypatch.setattr(pool, "available_ram", lambda: 0)
         assert ((await ask(http, "b")).status_code, await loaded(http)) == (200, "b")
 
     run(scenario, max_model_bytes=None)
@@ -362,7 +362,7 @@ def test_a_projector_is_downloaded_before_any_request(hub, tmp_path):  # noqa: F
 
 @pytest.mark.parametrize("seed", range(3))
 def test_clients_that_leave_at_any_moment_leave_nothing_held(run, monkeypatch, seed):
-    monkeypatch.setattr(residency, "_PATIENCE_SECONDS", 0.002)
+    monkeypatch.setattr(pool, "_PATIENCE_SECONDS", 0.002)
     rng = random.Random(seed)
 
     async def scenario(app, http):

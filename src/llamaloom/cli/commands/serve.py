@@ -24,7 +24,7 @@ from llamaloom.models.progress import OnProgress
 
 if TYPE_CHECKING:
     from llamaloom.server import Limits
-    from llamaloom.server.models.pool import Registry
+    from llamaloom.server.models.pool import ModelPool
 
 # A step takes the interpreter's lock several times, and by default waits 5 ms for it each time
 # that a request is being prepared.
@@ -129,7 +129,7 @@ def command(**options: Any) -> None:
         guarded = options["allowed_host"] or (ipaddress.ip_address(host).is_loopback and not keyed)
         hosts = [*options["allowed_host"], *_as_host(options["host"])] if guarded else "*"
         access = Access(options["api_key"], hosts)
-        registry = _registry(options, limits, bars.enter_context(progress_bars()))
+        pool = _pool(options, limits, bars.enter_context(progress_bars()))
 
         def on_ready() -> None:
             bars.close()
@@ -139,8 +139,8 @@ def command(**options: Any) -> None:
             _announce(host, port, keyed=keyed)
 
         serving = standalone.serve(
-            app_for(registry, access, options["cors_origin"], limits),
-            registry,
+            app_for(pool, access, options["cors_origin"], limits),
+            pool,
             listener,
             on_ready=on_ready,
             shutdown_seconds=options["shutdown_seconds"],
@@ -149,10 +149,13 @@ def command(**options: Any) -> None:
         asyncio.run(serving)
 
 
-def _registry(options: dict[str, Any], limits: Limits, on_progress: OnProgress) -> Registry:
+def _pool(options: dict[str, Any], limits: Limits, on_progress: OnProgress) -> ModelPool:
+    from llamaloom.server.http.queue import Queue
     from llamaloom.server.models.catalog import Catalog, public_name
-    from llamaloom.server.models.loadable import Loadable
-    from llamaloom.server.models.model import Kind
+    from llamaloom.server.models.kinds import Kind
+    from llamaloom.server.models.model import ServedModel
+    from llamaloom.server.models.pool import ModelPool
+    from llamaloom.server.models.source import ModelSource
 
     keywords = {**shared.engine_keywords(options), "on_progress": on_progress}
     if options["cache_bytes"] is not None:
@@ -172,14 +175,15 @@ def _registry(options: dict[str, Any], limits: Limits, on_progress: OnProgress) 
     if not chosen and (more or options["embedding_model"] or options["rerank_model"]):
         del sources[Kind.GENERATOR]
     names = {Kind.GENERATOR: options["model_name"]}
-    defaults = [
-        Loadable(kind, one, names.get(kind) or public_name(one), own, limits, starting=True)
-        for kind, one in sources.items()
-        if one
-    ]
-    # Known by its file, a default is not served a second time.
-    for served in defaults if more else ():
-        served.fetch(on_progress)
+    defaults = []
+    for kind, given in sources.items():
+        if not given:
+            continue
+        name, files = names.get(kind) or public_name(given), ModelSource(kind, given, own)
+        # Known by its file, a default is not served a second time.
+        if more:
+            files.fetch(on_progress)
+        defaults.append(ServedModel(kind, files, name, Queue(limits.max_queue), starting=True))
     catalog = Catalog(defaults, keywords, limits)
     for text in options["also"]:
         name, source = _named(text)
@@ -193,7 +197,7 @@ def _registry(options: dict[str, Any], limits: Limits, on_progress: OnProgress) 
             raise ll.InputError(
                 "The cache holds no model.", remedy="Get one with `llamaloom pull`."
             )
-    return catalog.registry(options["idle_seconds"])
+    return ModelPool(catalog, limits, options["idle_seconds"])
 
 
 def _named(text: str) -> tuple[str | None, str]:

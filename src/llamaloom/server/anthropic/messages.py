@@ -7,7 +7,7 @@ from functools import partial
 from llamaloom.host.callers import off_loop
 from llamaloom.server.anthropic.body import MessagesBody
 from llamaloom.server.anthropic.writer import MessageWriter
-from llamaloom.server.context import Service
+from llamaloom.server.context import RouteContext
 from llamaloom.server.generation.chat_fields import check_prompt
 from llamaloom.server.generation.reply import reply
 from llamaloom.server.http.bodies import off_loop_if_large
@@ -15,22 +15,22 @@ from llamaloom.server.http.exchange import Exchange
 from llamaloom.server.http.wire import Json
 
 
-async def create(service: Service, exchange: Exchange) -> None:
+async def create(context: RouteContext, exchange: Exchange) -> None:
     """Answer a conversation."""
-    llm = service.llm.engine
-    body = await MessagesBody.read_for(service, exchange)
+    llm = context.llm
+    body = await MessagesBody.read_for(context, exchange)
     messages, keywords = await off_loop_if_large(exchange, partial(_chat, body, llm.context_size))
-    writer = MessageWriter(llm.model, service.llm.name, body.max_tokens)
-    await reply(service, exchange, messages, keywords, writer, stream=body.stream)
+    writer = MessageWriter(llm.model, context.model.name, body.max_tokens)
+    await reply(context, exchange, messages, keywords, writer, stream=body.stream)
 
 
-async def count_tokens(service: Service, exchange: Exchange) -> None:
+async def count_tokens(context: RouteContext, exchange: Exchange) -> None:
     """Count the tokens of the prompt that `create` would make. Nothing is computed."""
-    llm = service.llm.engine
-    body = await MessagesBody.read(exchange, service.limits)
+    llm = context.llm
+    body = await MessagesBody.read(exchange, context.limits)
     messages, keywords = await off_loop_if_large(exchange, partial(_chat, body, llm.context_size))
     requests, given = llm._open._requests, {k: v for k, v in keywords.items() if v is not None}
-    with service.tokenizing.place(exchange):
+    with context.tokenizing.place(exchange):
         tokens = await off_loop(lambda: requests.chat_tokens(messages, requests.read(given)))
     await exchange.reply({"input_tokens": len(tokens)})
 

@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Any, Protocol
 
 import llamaloom as ll
-from llamaloom.server.context import Service
+from llamaloom.server.context import RouteContext
 from llamaloom.server.http.errors import Refusal
 from llamaloom.server.http.exchange import Exchange
 from llamaloom.server.http.wire import Json, named_frame
@@ -38,7 +38,7 @@ class Writer(Protocol):
 
 
 async def reply(
-    service: Service,
+    context: RouteContext,
     exchange: Exchange,
     messages: list[Json],
     keywords: Json,
@@ -47,7 +47,7 @@ async def reply(
     stream: bool,
 ) -> None:
     """Generate, and send what `writer` makes of it."""
-    llm = service.llm.engine
+    llm = context.llm
 
     async def send(events: Iterator[Json]) -> None:
         for event in events:
@@ -59,7 +59,7 @@ async def reply(
             await send(writer.add(event))
         return events.result
 
-    with service.llm.queue.place(exchange, seats=llm.sequences):
+    with context.model.queue.place(exchange, seats=llm.sequences):
         async with llm.stream_chat(messages, **keywords) as events:
             if stream:
                 await exchange.stream(
@@ -67,7 +67,7 @@ async def reply(
                 )
             await send(writer.opening())
             result = await even_if_cut_off(relay(events))
-        service.observe(result)
+        context.observe(result)
         await send(writer.closing(result))
         if not stream:
             await exchange.reply(writer.whole())

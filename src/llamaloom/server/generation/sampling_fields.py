@@ -10,7 +10,7 @@ from pydantic import Field, PlainValidator
 from typing_extensions import Self
 
 from llamaloom.models.recommendations import default_sampling
-from llamaloom.server.context import Service
+from llamaloom.server.context import RouteContext
 from llamaloom.server.http.bodies import Body
 from llamaloom.server.http.exchange import Exchange
 
@@ -101,10 +101,10 @@ class SamplingBody(Body):
     aliases = {"repetition_penalty": "repeat_penalty", "max_new_tokens": "max_tokens"}  # noqa: RUF012
 
     @classmethod
-    async def read_for(cls, service: Service, exchange: Exchange) -> Self:
+    async def read_for(cls, context: RouteContext, exchange: Exchange) -> Self:
         """`read`, with the model's own sampling for what the request leaves out."""
-        body = await cls.read(exchange, service.limits)
-        defaults = default_sampling(service.llm.engine.model.info.metadata)
+        body = await cls.read(exchange, context.limits)
+        defaults = default_sampling(context.llm.model.info.metadata)
         for name in defaults.keys() & cls.model_fields.keys() - body.model_fields_set:
             setattr(body, name, defaults[name])
         return body

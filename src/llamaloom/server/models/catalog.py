@@ -1,4 +1,4 @@
-"""From the sources that a server is given to its named models. All downloads happen here."""
+"""The server's models by name: gathered and downloaded at the start, then looked up."""
 
 from __future__ import annotations
 
@@ -17,10 +17,13 @@ from llamaloom.models.inspection import read_gguf
 from llamaloom.models.names import cached_names, find_source, spelled
 from llamaloom.models.sources import HubSource, parse_hub
 from llamaloom.runtime.sources import resolve
+from llamaloom.server.http.errors import Refusal
 from llamaloom.server.http.limits import Limits
-from llamaloom.server.models.loadable import Loadable, kind_of
-from llamaloom.server.models.model import ENGINES, Adapted, Engine, Kind, Served, printable
-from llamaloom.server.models.pool import Registry
+from llamaloom.server.http.queue import Queue
+from llamaloom.server.models.adapter import ServedAdapter
+from llamaloom.server.models.kinds import ENGINES, Engine, Kind, kind_of
+from llamaloom.server.models.model import ServedModel, printable
+from llamaloom.server.models.source import ModelSource
 
 Also: TypeAlias = "Iterable[Source | Engine] | Mapping[str, Source | Engine]"
 
@@ -28,24 +31,50 @@ _logger = logging.getLogger("llamaloom")
 
 
 class Catalog:
-    """Gathers models after `defaults`. Those from a source are opened with `options`."""
+    """`defaults` are at most one model of each kind. Sources added later get `options`."""
 
     def __init__(
-        self, defaults: Sequence[Served[Any]], options: Mapping[str, Any], limits: Limits
+        self, defaults: Sequence[ServedModel], options: Mapping[str, Any], limits: Limits
     ) -> None:
-        self._defaults = defaults
+        self.defaults = defaults
+        self.models = list(defaults)
         self._options = check_keywords(options, LLMOptions)
         self._on_progress = self._options.pop("on_progress", None)
         self._limits = limits
-        self._others: list[Served[Any]] = []
-        self._aliases: dict[str, Served[Any]] = {}
+        self._aliases: dict[str, ServedModel] = {}
         self._files = {one.path.resolve(): one for one in defaults if one.path}
+
+    @property
+    def several(self) -> bool:
+        """Whether the route alone no longer says which model is meant."""
+        return len(self.models) > max(1, len(self.defaults))
+
+    def named(self, name: str) -> ServedModel:
+        """The model of that name."""
+        if found := self._lookup(name, self.models):
+            return found
+        for model in self.models:
+            if not model.name:
+                model.check_ready()
+        raise _not_found(f"There is no model {name!r:.80}. This server has", self.models)
+
+    def find(self, kind: Kind | None, name: str) -> ServedModel:
+        """The model for a request that needs one of `kind`, or of any kind."""
+        fitting = [one for one in self.models if kind in (None, one.kind)]
+        if kind and not fitting:
+            raise Refusal(f"This server has no {kind.value}.", status=404, code="model_not_found")
+        if not (name and self.several):
+            return next((one for one in fitting if name and one.name == name), fitting[0])
+        if (found := self._lookup(name, fitting) or self.named(name)) not in fitting:
+            assert kind
+            raise _not_found(f"{name} is no {kind.value}. This route has", fitting)
+        return found
 
     def add(self, given: Source | Engine, name: str | None = None) -> None:
         """Serve an engine, or a source, which is downloaded now and loaded on request."""
         for kind, engine in ENGINES.items():
             if isinstance(given, engine):
-                return self._add(Served(kind, given, name, self._limits))
+                return self._add(ServedModel(kind, given, name, Queue(self._limits.max_queue)))
         assert not isinstance(given, Engine)
         return self._add_source(given, name or public_name(given), [])
 
@@ -65,7 +94,7 @@ class Catalog:
 
     def add_adapter(self, name: str, file: Source) -> None:
         """Serve an adapter on the first generator."""
-        base = next((one for one in self._models if one.kind is Kind.GENERATOR), None)
+        base = next((one for one in self.models if one.kind is Kind.GENERATOR), None)
         if base is None:
             raise ll.InputError(f"The adapter {name} needs a generating model to go on.")
         if not isinstance(file, str | os.PathLike):
@@ -74,44 +103,41 @@ class Catalog:
         info = read_gguf(os.path.expanduser(file))
         if info.metadata.get("general.type") != "adapter":
             raise ll.ModelError(f"{info.paths[0]} is not a LoRA adapter.")
-        self._add(Adapted(base, name, info.paths[0], self._limits))
+        self._add(ServedAdapter(base, name, info.paths[0]))
 
-    def registry(self, idle_seconds: float | None) -> Registry:
-        """What has been gathered."""
-        if not self._models:
-            raise ll.InputError("There is nothing to serve. Pass llm, embedder, reranker or also.")
-        if idle_seconds is not None:
-            idle_seconds = checks.number("idle_seconds", idle_seconds, 0)
-        return Registry(self._defaults, self._others, self._aliases, self._limits, idle_seconds)
-
-    @property
-    def _models(self) -> list[Served[Any]]:
-        return [*self._defaults, *self._others]
+    def _lookup(self, name: str, among: Sequence[ServedModel]) -> ServedModel | None:
+        return next((one for one in among if name and one.name == name), self._aliases.get(name))
 
     def _add_source(self, source: Source, name: str, aliases: list[str]) -> None:
         path = resolve(source, on_progress=self._on_progress)
         if (served := self._files.get(path.resolve())) is None:
             info = read_gguf(path)
-            served = added = Loadable(kind_of(info), source, name, self._options, self._limits)
-            added.fetch(self._on_progress, info)
-            self._add(added)
-            self._files[path.resolve()] = added
+            kind = kind_of(info)
+            files = ModelSource(kind, source, self._options)
+            files.fetch(self._on_progress, info)
+            served = ServedModel(kind, files, name, Queue(self._limits.max_queue))
+            self._add(served)
+            self._files[path.resolve()] = served
         elif name != served.name:
             self._check_free(name, served)
         for alias in (name, *aliases):
             self._aliases.setdefault(alias, served)
 
-    def _add(self, served: Served[Any]) -> None:
+    def _add(self, served: ServedModel) -> None:
         if served.name:
             self._check_free(served.name, served)
-        self._others.append(served)
+        self.models.append(served)
 
-    def _check_free(self, name: str, served: Served[Any]) -> None:
-        holder = next((one for one in self._models if one.name == name), self._aliases.get(name))
-        if holder not in (None, served):
+    def _check_free(self, name: str, served: ServedModel) -> None:
+        if self._lookup(name, self.models) not in (None, served):
             raise ll.InputError(
                 f"Two models are named {name!r}.", remedy="Give one of them another name."
             )
+
+
+def _not_found(start: str, models: Sequence[ServedModel]) -> Refusal:
+    names = ", ".join(dict.fromkeys(one.name for one in models))
+    return Refusal(f"{start} {names}.", "model", status=404, code="model_not_found")
 
 
 def named_items(keyword: str, given: object) -> list[tuple[str | None, Any]]:

@@ -1,88 +1,121 @@
-"""A model that requests can name: the user's own engine, or an adapter on one."""
+"""A model that requests can name, and the states that it goes through."""
 
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import logging
 from collections import Counter
+from collections.abc import Coroutine
 from dataclasses import asdict
-from enum import Enum
+from enum import Enum, auto
 from pathlib import Path
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any
 
 import llamaloom as ll
 from llamaloom.server.http.errors import Refusal
-from llamaloom.server.http.limits import Limits
 from llamaloom.server.http.queue import Queue
-
-Engine: TypeAlias = ll.AsyncLLM | ll.AsyncEmbedder | ll.AsyncReranker
-_E = TypeVar("_E", bound=Engine)
+from llamaloom.server.models.kinds import Engine, Kind
+from llamaloom.server.models.source import ModelSource
 
 _logger = logging.getLogger("llamaloom")
 
 
-class Kind(Enum):
-    """What a model does. The value is what errors call it."""
+class State(Enum):
+    """Where a model is in its life. `_NEXT` has the ways from one state to another."""
 
-    GENERATOR = "generating model"
-    EMBEDDER = "embedding model"
-    RERANKER = "rerank model"
+    STARTING = auto()
+    """It loads as the server starts. Until then its requests are refused."""
+    UNLOADED = auto()
+    """It holds no memory. A request has it loaded, once there is room."""
+    LOADING = auto()
+    READY = auto()
+    DRAINING = auto()
+    """Another model needs its memory, so new requests wait while the running ones finish."""
+    FAILED = auto()
+    """Its engine has stopped, though the server did not close it."""
+    CLOSING = auto()
 
 
-ENGINES: dict[Kind, type[Engine]] = {
-    Kind.GENERATOR: ll.AsyncLLM,
-    Kind.EMBEDDER: ll.AsyncEmbedder,
-    Kind.RERANKER: ll.AsyncReranker,
+# Nothing leads to FAILED: an engine stops by itself, and `ServedModel.state` sees that it has.
+_NEXT = {
+    State.STARTING: (State.READY, State.CLOSING),
+    State.UNLOADED: (State.LOADING,),
+    State.LOADING: (State.READY, State.UNLOADED, State.CLOSING),
+    State.READY: (State.DRAINING, State.CLOSING),
+    State.DRAINING: (State.READY, State.CLOSING),
+    State.FAILED: (State.CLOSING,),
+    State.CLOSING: (State.UNLOADED,),
 }
+_LOADED = (State.READY, State.DRAINING)
 
 
-class Served(Generic[_E]):
-    """An engine, which may not be open yet, with its name and its queue."""
+class ServedModel:
+    """The user's own engine, or a source that the pool loads and unloads.
 
-    def __init__(self, kind: Kind, engine: _E | None, name: str | None, limits: Limits) -> None:
+    Only the event loop touches it.
+    """
+
+    def __init__(
+        self,
+        kind: Kind,
+        origin: Engine | ModelSource | None,
+        name: str | None,
+        queue: Queue,
+        *,
+        starting: bool = False,
+    ) -> None:
         self.kind = kind
-        self.held = engine
-        self.queue = Queue(limits.max_queue)
+        self.queue = queue
+        self.source = origin if isinstance(origin, ModelSource) else None
+        self.instance = None if isinstance(origin, ModelSource) else origin
+        # The model whose weights it runs on. Only an adapter's is another.
+        self.base = self
         # Set by a failure of the model's own, until it has been seen to compute again.
         self.suspect = False
+        self.loads = 0
+        # The requests that use it or wait for its load, and those that wait for any reason.
+        self.users = self.waiting = 0
+        self.used_at = 0.0
         self._name = name
+        self._state = State.STARTING if starting else State.UNLOADED
+        self._closing: asyncio.Future[None] | None = None
+        self._past_counts: Counter[str] = Counter()
 
     @property
-    def base(self) -> Served[Any]:
-        """Whose engine it runs on."""
-        return self
-
-    @property
-    def opened(self) -> _E | None:
-        """The engine, if it has been opened, whatever has become of it since."""
-        try:
-            return self.held if self.held is not None and self.held.model else None
-        except ll.StateError:
-            return None
+    def state(self) -> State:
+        """The user opens and closes an engine of their own, so its state is only observed."""
+        state = self._state
+        if self.source is None:
+            state = State.READY if self._opened else State.STARTING
+        stopped = state in _LOADED and self.instance is not None and self.instance.closed
+        return State.FAILED if stopped else state
 
     @property
     def loaded(self) -> bool:
-        """Whether it can take a request at once."""
-        return self.opened is not None and not self.opened.closed
+        """Whether its engine can take a request."""
+        return self.state in _LOADED
 
     @property
-    def dead(self) -> bool:
-        """Whether its engine has stopped, though the server did not close it."""
-        return self.opened is not None and self.opened.closed
+    def idle(self) -> bool:
+        """Whether it holds memory that the pool may take back."""
+        at_rest = self.state not in (State.STARTING, State.UNLOADED, State.LOADING)
+        return at_rest and self.source is not None and not self.users
 
     @property
-    def engine(self) -> _E:
-        """The engine, if it can take a request."""
-        if (engine := self.opened) is None:
-            raise still_loading(self.kind)
-        if engine.closed:
-            raise ll.ClosedError
-        return engine
+    def engine(self) -> Any:
+        """The engine of its `kind`, if it can take a request."""
+        if self.loaded:
+            return self.instance
+        self.check_ready()
+        raise ll.ClosedError
 
     @property
     def path(self) -> Path | None:
         """Its GGUF, once that is known."""
-        return self.opened.model.info.path if self.opened else None
+        if self.source:
+            return self.source.path
+        return self._opened.model.info.path if self._opened else None
 
     @property
     def name(self) -> str:
@@ -90,23 +123,63 @@ class Served(Generic[_E]):
         return self._name or (printable(self.path.stem) if self.path else "")
 
     @property
+    def need(self) -> int:
+        """The bytes that the pool counts for it while it holds memory."""
+        return self.source.need if self.source else 0
+
+    @property
     def max_length(self) -> int:
         """The most tokens in one request or input."""
+        if self.source and not self.loaded:
+            return self.source.max_length
         engine: Engine = self.engine
         return engine.context_size if isinstance(engine, ll.AsyncLLM) else engine.max_length
 
     def check_ready(self) -> None:
         """Refuse a request that could neither use it nor load it."""
-        self.engine  # noqa: B018
-
-    async def complete_load(self) -> None:
-        """Load what it needs besides the engine of its `base`."""
+        if (state := self.base.state) is State.STARTING:
+            message = f"The {self.kind.value} is still loading."
+            raise Refusal(message, status=503, code="model_loading")
+        if state is State.FAILED and self.base.source is None:
+            raise ll.ClosedError
 
     def counts(self) -> Counter[str]:
-        """The engine's stats, by their names."""
-        stats = asdict(self.opened.stats()) if self.opened else {}
+        """The stats of its engine and of those that it had before, summed by name."""
+        stats = asdict(self._opened.stats()) if self._opened else {}
         stats |= {f"draft_{name}": count for name, count in stats.get("drafts", {}).items()}
-        return Counter({k: v for k, v in stats.items() if isinstance(v, int | float)})
+        counts = self._past_counts.copy()
+        counts.update({k: v for k, v in stats.items() if isinstance(v, int | float)})
+        return counts
+
+    def enter(self, state: State) -> None:
+        """Move a model that has a source to its next state."""
+        assert state in _NEXT[self.state], (self.state, state)
+        self._state = state
+
+    async def load(self) -> None:
+        """From STARTING or LOADING to READY. After an error it is where it was."""
+        assert self.source
+        self.instance = engine = await self.source.new_engine()
+        try:
+            await engine
+        except BaseException:
+            self.instance = None
+            raise
+        if self.instance is not engine:
+            raise ll.ClosedError
+        self.loads += 1
+        self.enter(State.READY)
+
+    def unload(self) -> asyncio.Future[None]:
+        """Through CLOSING to UNLOADED. A load that is under way ends with `ClosedError`."""
+        if self._closing is None:
+            # The next request gets a new engine, so only one that stopped counts against it.
+            if self._opened:
+                self.suspect = self.state is State.FAILED
+            self.enter(State.CLOSING)
+            engine, self._past_counts, self.instance = self.instance, self.counts(), None
+            self._closing = spawn(self._close(engine))
+        return self._closing
 
     def load_failed(self, error: Exception) -> Refusal:
         """Log why it did not load, which may name a path and so is not for clients."""
@@ -119,68 +192,28 @@ class Served(Generic[_E]):
         message = f"{self.name} could not be loaded. The server's log has the cause."
         return Refusal(message, "model", status=500, code="model_failed")
 
-
-class Adapted(Served[ll.AsyncLLM]):
-    """A LoRA adapter on a generator, whose weights, sequences and queue it shares."""
-
-    def __init__(self, base: Served[ll.AsyncLLM], name: str, path: Path, limits: Limits) -> None:
-        super().__init__(Kind.GENERATOR, None, name, limits)
-        self.queue = base.queue
-        self._base = base
-        self._path = path
-
     @property
-    def base(self) -> Served[Any]:
-        return self._base
+    def _opened(self) -> Engine | None:
+        """The engine, if it has been opened, whatever has become of it since."""
+        try:
+            return self.instance if self.instance is not None and self.instance.model else None
+        except ll.StateError:
+            return None
 
-    @property
-    def path(self) -> Path:
-        return self._path
-
-    @property
-    def max_length(self) -> int:
-        return self._base.max_length
-
-    def check_ready(self) -> None:
-        self._base.check_ready()
-
-    async def complete_load(self) -> None:
-        if not self.loaded:
-            llm = self._base.engine
-            try:
-                adapter = await asyncio.to_thread(llm.model.adapter, self._path)
-            except ll.ModelError as error:
-                raise self.load_failed(error) from None
-            self.held = view = _AdaptedLLM._over(llm._inner)
-            view.adapter = adapter
-            llm.on_close(self._forget)
-
-    def _forget(self) -> None:
-        if not self.loaded:
-            self.held, self.suspect = None, False
+    async def _close(self, engine: Engine | None) -> None:
+        try:
+            if engine is not None:
+                await engine.close()
+        finally:
+            self._closing = None
+            self.enter(State.UNLOADED)
 
 
-class _AdaptedLLM(ll.AsyncLLM):
-    """A view of an LLM in which every request has the adapter."""
-
-    adapter: ll.Adapter
-
-    def _chat(self, messages: Any, options: Any, streaming: bool) -> Any:
-        return super()._chat(messages, {**options, "lora": self.adapter}, streaming)
-
-    def _complete(self, prompt: Any, options: Any, streaming: bool) -> Any:
-        return super()._complete(prompt, {**options, "lora": self.adapter}, streaming)
-
-    def _infill(self, around: Any, options: Any, streaming: bool) -> Any:
-        return super()._infill(around, {**options, "lora": self.adapter}, streaming)
-
-    async def score_many(self, items: Any, **options: Any) -> list[list[ll.Score]]:
-        return await super().score_many(items, **options, lora=self.adapter)
-
-
-def still_loading(kind: Kind) -> Refusal:
-    """For a request that comes before the server is ready."""
-    return Refusal(f"The {kind.value} is still loading.", status=503, code="model_loading")
+def spawn(work: Coroutine[Any, Any, None]) -> asyncio.Future[None]:
+    """Start a task that belongs to no request, and whose error may be left unread."""
+    task = contextvars.Context().run(asyncio.get_running_loop().create_task, work)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    return task
 
 
 def printable(name: str) -> str:

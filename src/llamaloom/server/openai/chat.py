@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 import llamaloom as ll
-from llamaloom.server.context import Service
+from llamaloom.server.context import RouteContext
 from llamaloom.server.generation.chat_fields import ChatBody, check_prompt
 from llamaloom.server.generation.sampling_fields import REFUSED, token_limit
 from llamaloom.server.http.bodies import check_count, off_loop_if_large
@@ -71,10 +71,10 @@ class _ChatBody(ChoicesBody, ChatBody):
         }
 
 
-async def chat_completions(service: Service, exchange: Exchange) -> None:
+async def chat_completions(context: RouteContext, exchange: Exchange) -> None:
     """Answer a conversation."""
-    llm = service.llm.engine
-    body = await _ChatBody.read_for(service, exchange)
+    llm = context.llm
+    body = await _ChatBody.read_for(context, exchange)
 
     def checked() -> Json:
         keywords = body.chat_keywords()
@@ -83,8 +83,8 @@ async def chat_completions(service: Service, exchange: Exchange) -> None:
 
     shared = await off_loop_if_large(exchange, checked)
     choices = [_Reply(llm, body.messages, {**body.keywords(i), **shared}) for i in range(body.n)]
-    with service.llm.queue.place(exchange, len(choices), seats=llm.sequences) as place:
-        await answer(service, place, body, choices)
+    with context.model.queue.place(exchange, len(choices), seats=llm.sequences) as place:
+        await answer(context, place, body, choices)
 
 
 class _Reply(Choice):

@@ -13,7 +13,7 @@ from pydantic_core import to_json
 
 import llamaloom as ll
 from llamaloom.host.callers import off_loop, stop_if_left
-from llamaloom.server.context import Service
+from llamaloom.server.context import RouteContext
 from llamaloom.server.generation.reply import even_if_cut_off
 from llamaloom.server.http.exchange import Exchange
 from llamaloom.server.http.queue import Place
@@ -68,7 +68,7 @@ class Choice:
 
 
 async def answer(
-    service: Service, place: Place, body: ChoicesBody, choices: Sequence[Choice]
+    context: RouteContext, place: Place, body: ChoicesBody, choices: Sequence[Choice]
 ) -> None:
     """Run `choices`, of which each prompt has `body.n` in a row."""
     first, exchange = choices[0], place.exchange
@@ -76,7 +76,7 @@ async def answer(
         "id": f"{first.id_prefix}-{secrets.token_hex(12)}",
         "object": first.chunk_object if body.stream else first.whole_object,
         "created": int(time.time()),
-        "model": service.llm.name,
+        "model": context.model.name,
     }
     chunks = _Chunks(exchange, head, bool(body.stream_options.include_usage))
     if len(choices) == 1 and not body.stream:
@@ -85,7 +85,7 @@ async def answer(
         results = await _run_all(choices, place, chunks if body.stream else None)
     for choice, result in zip(choices, results, strict=True):
         if choice.given_result is None:
-            service.observe(result)
+            context.observe(result)
     usage = _usage([choices[i].usage(result) for i, result in enumerate(results)], body.n)
     if body.stream:
         return await chunks.finish(usage)
@@ -100,7 +100,7 @@ async def answer(
         return b'%b,"choices":[%b],"usage":%b}' % (to_json(head)[:-1], wholes, to_json(usage))
 
     few = sum(choices[i].logprob_count(result) for i, result in enumerate(results)) <= _FEW_LOGPROBS
-    return await exchange.reply(write() if few else await service.preparation.run("large", write))
+    return await exchange.reply(write() if few else await context.preparation.run("large", write))
 
 
 class _Chunks:

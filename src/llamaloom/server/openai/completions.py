@@ -12,7 +12,7 @@ from pydantic import Field
 import llamaloom as ll
 from llamaloom.engine.sampling.sampler import not_numbers
 from llamaloom.host.callers import off_loop, stop_if_left
-from llamaloom.server.context import Service
+from llamaloom.server.context import RouteContext
 from llamaloom.server.generation.sampling_fields import REFUSED, token_limit
 from llamaloom.server.http.bodies import Inputs, check_count, check_length
 from llamaloom.server.http.errors import Refusal, unsupported
@@ -59,25 +59,26 @@ class _Prompt:
     scores: Sequence[ll.TokenLogprob] = ()
 
 
-async def completions(service: Service, exchange: Exchange) -> None:
+async def completions(context: RouteContext, exchange: Exchange) -> None:
     """Continue one prompt or several."""
-    llm = service.llm.engine
-    body = await _CompletionBody.read_for(service, exchange)
+    llm = context.llm
+    body = await _CompletionBody.read_for(context, exchange)
     longest = max((len(one.encode()) for one in body.prompt if isinstance(one, str)), default=0)
     check_length("prompt", longest + len(body.suffix.encode()), llm.context_size)
     if body.suffix and llm.model.special_tokens.infill_middle is None:
         raise unsupported("suffix", "This model has no fill-in-the-middle tokens.")
-    with service.llm.queue.place(exchange, len(body.prompt) * body.n, seats=llm.sequences) as place:
+    count = len(body.prompt) * body.n
+    with context.model.queue.place(exchange, count, seats=llm.sequences) as place:
         # Each prompt is tokenized once, and all are checked before any is computed.
         prompts: Sequence[_Prompt | None] = [None]
         if body.echo or len(body.prompt) * body.n > 1:
-            prompts = await _prompts(llm, body, service.limits)
+            prompts = await _prompts(llm, body, context.limits)
         choices = [
             _Text(llm, body, given, prompt, index)
             for given, prompt in zip(body.prompt, prompts, strict=True)
             for index in range(body.n)
         ]
-        await answer(service, place, body, choices)
+        await answer(context, place, body, choices)
 
 
 async def _prompts(llm: ll.AsyncLLM, body: _CompletionBody, limits: Limits) -> list[_Prompt]:

@@ -11,7 +11,7 @@ from pydantic_core import to_json
 
 import llamaloom as ll
 from llamaloom.host.callers import off_loop, stop_if_left
-from llamaloom.server.context import Service
+from llamaloom.server.context import RouteContext
 from llamaloom.server.http.bodies import Body, Inputs, check_count, check_length
 from llamaloom.server.http.errors import Refusal
 from llamaloom.server.http.exchange import Exchange
@@ -66,12 +66,12 @@ class _RerankBody(Body):
         check_count("documents", len(self.documents), limits.max_inputs)
 
 
-async def embeddings(service: Service, exchange: Exchange) -> None:
+async def embeddings(context: RouteContext, exchange: Exchange) -> None:
     """Turn texts into unit vectors."""
-    embedder: ll.AsyncEmbedder = service.model.engine
-    name = service.model.name
-    body = await _EmbeddingBody.read(exchange, service.limits)
-    with service.model.queue.place(exchange):
+    embedder: ll.AsyncEmbedder = context.model.engine
+    name = context.model.name
+    body = await _EmbeddingBody.read(exchange, context.limits)
+    with context.model.queue.place(exchange):
         await _check_ids(embedder, body, exchange)
         texts = [_bounded("input", one, embedder.max_length, body.truncate) for one in body.input]
         tokens = await embedder.tokenize(texts, role=body.input_type, truncate=body.truncate)
@@ -90,7 +90,7 @@ async def embeddings(service: Service, exchange: Exchange) -> None:
         return b'%b,"data":[%b]}' % (head[:-1], b",".join(map(row, range(len(vectors)))))
 
     few = vectors.size <= _FEW_NUMBERS
-    await exchange.reply(write() if few else await service.preparation.run("large", write))
+    await exchange.reply(write() if few else await context.preparation.run("large", write))
 
 
 async def _check_ids(embedder: ll.AsyncEmbedder, body: _EmbeddingBody, exchange: Exchange) -> None:
@@ -127,11 +127,11 @@ async def _check_ids(embedder: ll.AsyncEmbedder, body: _EmbeddingBody, exchange:
         )
 
 
-async def rerank(service: Service, exchange: Exchange) -> None:
+async def rerank(context: RouteContext, exchange: Exchange) -> None:
     """Order documents by how well they answer a query."""
-    reranker: ll.AsyncReranker = service.model.engine
-    body = await _RerankBody.read(exchange, service.limits)
-    with service.model.queue.place(exchange):
+    reranker: ll.AsyncReranker = context.model.engine
+    body = await _RerankBody.read(exchange, context.limits)
+    with context.model.queue.place(exchange):
         most = reranker.max_length
         query = _bounded("query", body.query, most, body.truncate)
         documents = [_bounded("documents", one, most, body.truncate) for one in body.documents]
@@ -145,7 +145,7 @@ async def rerank(service: Service, exchange: Exchange) -> None:
         {
             "id": f"rerank-{secrets.token_hex(12)}",
             "object": "list",
-            "model": service.model.name,
+            "model": context.model.name,
             "results": results,
             "usage": _usage(sum(one.token_count for one in ranked)),
         }

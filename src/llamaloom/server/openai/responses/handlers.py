@@ -10,7 +10,7 @@ from pydantic_core import from_json, to_json
 from starlette.datastructures import QueryParams
 
 from llamaloom.host.callers import off_loop
-from llamaloom.server.context import Service
+from llamaloom.server.context import RouteContext
 from llamaloom.server.generation.chat_fields import check_prompt
 from llamaloom.server.generation.reply import reply
 from llamaloom.server.http.bodies import check_count
@@ -26,17 +26,17 @@ from llamaloom.server.store import HOME
 _SALT_HEADER = "x-cache-salt"
 
 
-async def create(service: Service, exchange: Exchange) -> None:
+async def create(context: RouteContext, exchange: Exchange) -> None:
     """Answer the input, after the history of `previous_response_id`."""
-    llm = service.llm.engine
-    body = await ResponseBody.read_for(service, exchange)
+    llm = context.llm
+    body = await ResponseBody.read_for(context, exchange)
     salt = body.cache_salt = body.cache_salt or _salt(exchange) or None
     # Instructions are not carried over from one response to the next.
     system = [{"role": "system", "content": body.instructions}] if body.instructions else []
 
     def read() -> tuple[list[Json], Json, dict[str, Json]]:
-        history, keywords = _history(service, body, salt or ""), body.chat_keywords()
-        check_count("input", len(history), service.limits.max_inputs, "messages")
+        history, keywords = _history(context, body, salt or ""), body.chat_keywords()
+        check_count("input", len(history), context.limits.max_inputs, "messages")
         check_prompt("input", [*system, *history], keywords, llm.context_size)
         return history, keywords, {name: call for name, (_, call) in body.functions().items()}
 
@@ -48,42 +48,42 @@ async def create(service: Service, exchange: Exchange) -> None:
             # Each entry has its whole history, so dropping an earlier one breaks no later one.
             add_items(history, response["output"])
             entry = to_json({"response": response, "history": history})
-            response["store"] = service.store.put(salt or "", response["id"], entry)
+            response["store"] = context.store.put(salt or "", response["id"], entry)
 
     identifier = f"resp_{exchange.scope.get(HOME, '')}{secrets.token_hex(16)}"
-    head = {"id": identifier, "model": service.llm.name, **body.echoed()}
+    head = {"id": identifier, "model": context.model.name, **body.echoed()}
     writer = ResponseWriter(llm.model, head, calls, keep)
-    await reply(service, exchange, [*system, *history], keywords, writer, stream=body.stream)
+    await reply(context, exchange, [*system, *history], keywords, writer, stream=body.stream)
 
 
-async def retrieve(service: Service, exchange: Exchange) -> None:
+async def retrieve(context: RouteContext, exchange: Exchange) -> None:
     """Give a stored response again."""
     if QueryParams(exchange.scope["query_string"]).get("stream") == "true":
         raise unsupported("stream", "A stored response is only given whole.")
     identifier = exchange.scope["path_params"]["id"]
-    if (entry := service.store.get(_salt(exchange), identifier)) is None:
+    if (entry := context.store.get(_salt(exchange), identifier)) is None:
         raise _not_found(identifier)
     await exchange.reply(from_json(entry)["response"])
 
 
-async def delete(service: Service, exchange: Exchange) -> None:
+async def delete(context: RouteContext, exchange: Exchange) -> None:
     """Forget a stored response."""
     identifier = exchange.scope["path_params"]["id"]
-    if not service.store.remove(_salt(exchange), identifier):
+    if not context.store.remove(_salt(exchange), identifier):
         raise _not_found(identifier)
     await exchange.reply({"id": identifier, "object": "response", "deleted": True})
 
 
-def _history(service: Service, body: ResponseBody, salt: str) -> list[Json]:
+def _history(context: RouteContext, body: ResponseBody, salt: str) -> list[Json]:
     """The messages of the previous response and of the input, whose references are looked up."""
-    unread = service.limits.max_stored_bytes
+    unread = context.limits.max_stored_bytes
 
     @lru_cache(maxsize=1)
     def load(identifier: str) -> Any:
         nonlocal unread
-        entry = service.store.get(salt, identifier)
+        entry = context.store.get(salt, identifier)
         # References that go back and forth could have the store read many times over.
-        if (unread := unread - len(entry or b"")) < -service.limits.max_stored_bytes:
+        if (unread := unread - len(entry or b"")) < -context.limits.max_stored_bytes:
             raise Refusal("input refers to too much that is stored. Send the items.", "input")
         return entry and from_json(entry)
 

@@ -1,0 +1,65 @@
+"""A LoRA adapter that requests name as if it were a model."""
+
+from __future__ import annotations
+
+import asyncio
+from pathlib import Path
+from typing import Any
+
+import llamaloom as ll
+from llamaloom.server.models.kinds import Kind
+from llamaloom.server.models.model import ServedModel, State
+
+
+class ServedAdapter(ServedModel):
+    """It shares the weights, sequences and queue of its `base`, and is unloaded with it."""
+
+    def __init__(self, base: ServedModel, name: str, path: Path) -> None:
+        super().__init__(Kind.GENERATOR, None, name, base.queue)
+        self.base = base
+        self._path = path
+
+    @property
+    def state(self) -> State:
+        return State.UNLOADED if self.instance is None or self.instance.closed else State.READY
+
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    @property
+    def max_length(self) -> int:
+        return self.base.max_length
+
+    async def load(self) -> None:
+        """Load the adapter on its base, which the caller keeps loaded."""
+        llm: ll.AsyncLLM = self.base.engine
+        try:
+            adapter = await asyncio.to_thread(llm.model.adapter, self._path)
+        except ll.ModelError as error:
+            raise self.load_failed(error) from None
+        self.instance = view = _AdaptedLLM._over(llm._inner)
+        view.adapter = adapter
+        llm.on_close(self._forget)
+
+    def _forget(self) -> None:
+        if not self.loaded:
+            self.instance, self.suspect = None, False
+
+
+class _AdaptedLLM(ll.AsyncLLM):
+    """A view of an LLM in which every request has the adapter."""
+
+    adapter: ll.Adapter
+
+    def _chat(self, messages: Any, options: Any, streaming: bool) -> Any:
+        return super()._chat(messages, {**options, "lora": self.adapter}, streaming)
+
+    def _complete(self, prompt: Any, options: Any, streaming: bool) -> Any:
+        return super()._complete(prompt, {**options, "lora": self.adapter}, streaming)
+
+    def _infill(self, around: Any, options: Any, streaming: bool) -> Any:
+        return super()._infill(around, {**options, "lora": self.adapter}, streaming)
+
+    async def score_many(self, items: Any, **options: Any) -> list[list[ll.Score]]:
+        return await super().score_many(items, **options, lora=self.adapter)

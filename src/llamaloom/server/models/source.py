@@ -1,0 +1,101 @@
+"""Where a served model comes from: its files, its options, and the memory that it will take."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import llamaloom as ll
+from llamaloom import checks
+from llamaloom.api.model import LoadOptions, Source
+from llamaloom.models.inspection import GGUFInfo, read_gguf
+from llamaloom.models.memory import estimate
+from llamaloom.models.progress import OnProgress
+from llamaloom.models.projectors import find_projector
+from llamaloom.runtime.config import ContextConfig
+from llamaloom.runtime.planning import USEFUL_CONTEXT, Placement
+from llamaloom.runtime.sources import resolve
+from llamaloom.server.models.kinds import ENGINES, Engine, Kind
+
+_FOR_EVERY_KIND = (*LoadOptions.__optional_keys__, "threads", "check_memory")
+_SIZES = ("context_size", "pool_size", "sequences", "batch_size", "key_type", "value_type")
+_ENCODER_CELLS = 512
+
+_logger = logging.getLogger("llamaloom")
+
+
+class ModelSource:
+    """`fetch` fills in `path`, `need` (bytes of memory) and `max_length`, with no load."""
+
+    def __init__(self, kind: Kind, source: Source, options: Mapping[str, Any]) -> None:
+        generates = kind is Kind.GENERATOR
+        self.options = {k: v for k, v in options.items() if generates or k in _FOR_EVERY_KIND}
+        self.path: Path | None = None
+        self.need = self.max_length = 0
+        self._kind = kind
+        self._source = source
+
+    def fetch(self, on_progress: OnProgress | None, info: GGUFInfo | None = None) -> None:
+        """Download all that it may need. It is then opened by paths, so no request downloads."""
+        info = info or read_gguf(resolve(self._source, on_progress=on_progress))
+        path, (need, max_length) = info.paths[0], self._estimate(info)
+        if isinstance(draft := self.options.get("draft"), str | os.PathLike):
+            self.options["draft"] = resolve(draft, on_progress=on_progress)
+        if self._kind is Kind.GENERATOR and (projector := self._projector(path, on_progress)):
+            need += projector.stat().st_size
+        self.path, self.need, self.max_length = path, need, max_length
+
+    async def new_engine(self) -> Engine:
+        """An engine that is not open yet."""
+        if self.path is None:
+            await self._fetch_until_cancelled()
+        assert self.path
+        engine = ENGINES[self._kind](self.path, **self.options)
+        # Progress is for the terminal, while the server starts.
+        self.options.pop("on_progress", None)
+        return engine
+
+    async def _fetch_until_cancelled(self) -> None:
+        over, on_progress = threading.Event(), self.options.get("on_progress")
+
+        def report(progress: ll.Progress) -> None:
+            if over.is_set():
+                raise ll.ClosedError("Loading was cancelled.")
+            if on_progress:
+                on_progress(progress)
+
+        try:
+            await asyncio.to_thread(self.fetch, report)
+        finally:
+            over.set()
+
+    def _projector(self, path: Path, on_progress: OnProgress | None) -> Path | None:
+        named = self.options.get("projector")
+        try:
+            found = find_projector(self._source, projector=named, on_progress=on_progress)
+            # One that is named loads at once, so it is named only if the path does not lead to it.
+            if found and (named or find_projector(path) != found):
+                self.options["projector"] = found
+        except ll.ModelError as error:
+            if named:
+                raise
+            _logger.warning("%s may not read images: %s", self._source, error)
+            return None
+        return found
+
+    def _estimate(self, info: GGUFInfo) -> tuple[int, int]:
+        """Its bytes of memory, and the most tokens in a request."""
+        trained = info.get("context_length") or USEFUL_CONTEXT
+        if self._kind is not Kind.GENERATOR:
+            return estimate(info, context_size=min(trained, _ENCODER_CELLS), outputs=1).ram, trained
+        sizes = {name: self.options[name] for name in _SIZES if self.options.get(name) is not None}
+        config = checks.parse(ContextConfig(sequences=0, caches_prefixes=True), sizes)
+        least, most = config.context_size or (min(trained, USEFUL_CONTEXT), trained)
+        placement = Placement(info, uses_gpu=False)
+        need = placement.need(placement.params(config), config.pool_size or least)
+        return need.ram, min(most, config.pool_size or most)
