@@ -20,6 +20,7 @@ from llamaloom.bulk.writers.layout import Answers
 from llamaloom.bulk.writers.sinks import Sink, Stream
 from llamaloom.bulk.writers.table import Table, TableJournal, journal_path, names_table
 from llamaloom.cli.meter import Meter
+from llamaloom.cli.migrations import holds_json_lines
 from llamaloom.cli.notes import Notes
 from llamaloom.cli.options import add_options, encoding_option, kernels_option, load_keywords
 from llamaloom.errors import InputError
@@ -162,19 +163,11 @@ def begun_with(sink: Sink | None) -> dict[str, Any]:
 def _journal(path: Path, mode: Mode, source: Source, answers: Answers) -> Journal:
     if not names_table(path) and path.suffix.lower() not in _OTHER_WORKBOOKS:
         return Journal(path, mode, sources=[source.status])
-    if mode == "resume" and _holds_json_lines(path):
+    if mode == "resume" and holds_json_lines(path):
         Notes()(f"{path} was begun as JSON Lines, so it goes on as that.")
         return Journal(path, mode, sources=[source.status])
     _refuse_workbook(path)
     return TableJournal(Table(path, source, answers), mode)
-
-
-def _holds_json_lines(path: Path) -> bool:
-    """Jobs of the first release wrote them under any name."""
-    if not path.exists() or journal_path(path).exists():
-        return False
-    with path.open("rb") as file:
-        return file.read(1) in (b"{", b"\0")
 
 
 def _refuse_workbook(path: Path) -> None:

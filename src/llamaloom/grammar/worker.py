@@ -25,7 +25,7 @@ T = TypeVar("T")
 # llguidance recurses once for each rule or property, and an overflow ends the process.
 # Windows allows a stack of less than 256 MiB.
 STACK_BYTES = 255 << 20
-# A server's thread waits no longer than this.
+# A server's thread waits this long for a compile, and is then freed with `NotYet`.
 _QUICK_SECONDS = 0.05
 
 
@@ -38,7 +38,7 @@ class _Task:
     result: Promise[Any] = field(default_factory=Promise)
     thread: threading.Thread | None = None
     started: float = 0.0
-    # None stands for one that is no server's request, and so never leaves.
+    # None stands for a caller outside the server, which never disconnects.
     callers: set[Caller | None] = field(default_factory=set)
 
 
@@ -82,7 +82,7 @@ def compile_once(key: Hashable, work: Callable[[], T], size: int = 0, *, urgent:
 
 
 def check_wanted(key: Hashable) -> None:
-    """For work that can be stopped: raise once nobody waits for it."""
+    """Raise if the task's time is up or its clients have gone. A check in a child polls this."""
     with _lock:
         if time.monotonic() > _tasks[key].deadline:
             raise _too_slow()

@@ -1,4 +1,8 @@
-"""Whom a server's work is for, so that it takes turns with others' and stops when they leave."""
+"""The client behind a request, for fair scheduling and for cancellation.
+
+It is a context variable because the server calls the library through its public methods, and the
+readers lie deep below those: in the engine's jobs, the template's sandbox and the grammar compiler.
+"""
 
 from __future__ import annotations
 
@@ -18,23 +22,26 @@ _ids = itertools.count()
 
 @dataclass(eq=False)
 class Caller:
-    """One client's request. `run` takes its pure calls off the event loop."""
+    """One client's request. `run` makes its pure calls, those that change nothing, on a thread."""
 
     run: Callable[[Callable[[], Any]], Awaitable[Any]]
     id: int = field(default_factory=_ids.__next__)
     left: bool = False
-    # The characters past which a prompt cannot fit, and so is not worth finishing.
+    # In characters. A longer prompt cannot fit, so its rendering is stopped.
     longest_prompt: float = math.inf
-    # Work that a call was put off for, where the call finds it when it is made again.
+    # The compiles for which `NotYet` was raised. The repeated call finds their results here.
     awaited: dict[Hashable, Any] = field(default_factory=dict)
 
 
 class Left(BaseException):
-    """Ends work that nobody waits for any more."""
+    """Stops the work of a client that has disconnected."""
 
 
 class NotYet(BaseException):
-    """A pure call gives up its thread. It is made again after `promise`, or after `seconds`."""
+    """Frees a pure call's thread during a slow compile.
+
+    The server repeats the call once `promise` is done, or after `seconds`.
+    """
 
     def __init__(self, promise: Promise[Any], seconds: float) -> None:
         self.promise, self.seconds = promise, seconds
@@ -49,13 +56,13 @@ def current_caller() -> Caller | None:
 
 
 def caller_id() -> int | None:
-    """What the jobs of one request have in common."""
+    """The id by which the scheduler groups the jobs of one request."""
     return caller.id if (caller := _current.get()) else None
 
 
 @contextmanager
 def working_for(caller: Caller) -> Iterator[None]:
-    """The block, and the tasks and pure calls that it starts, are `caller`'s. Then it has left."""
+    """Make `caller` current for the block and all that it starts. Afterwards it counts as gone."""
     token = _current.set(caller)
     try:
         yield
@@ -65,13 +72,13 @@ def working_for(caller: Caller) -> Iterator[None]:
 
 
 def stop_if_left() -> None:
-    """For the loops of a long pure call."""
+    """Raise `Left` if the client has gone. A long pure call checks this in its loops."""
     if (caller := _current.get()) and caller.left:
         raise Left
 
 
 async def off_loop(function: Callable[[], _T]) -> _T:
-    """Make a call that changes nothing on a thread. It may be made again, or not at all."""
+    """Make a pure call on a thread. It may be repeated, or dropped if the client leaves first."""
     import asyncio
 
     caller = _current.get()

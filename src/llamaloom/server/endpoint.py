@@ -14,7 +14,7 @@ from llamaloom.server.http.access import Access
 from llamaloom.server.http.bodies import load_json
 from llamaloom.server.http.exchange import Exchange
 from llamaloom.server.http.limits import MAX_BYTES_PER_TOKEN, SMALL_BODY
-from llamaloom.server.preparation import lane_for
+from llamaloom.server.preparation import cost_of
 from llamaloom.server.routes import Route, wire_for
 
 
@@ -52,7 +52,7 @@ class Endpoint:
         exchange.model = served.name
         async with context.pool.lease(served):
             caller = Caller(
-                context.preparation.runner(lane_for(exchange)),
+                context.preparation.runner(cost_of(exchange)),
                 longest_prompt=served.max_length * MAX_BYTES_PER_TOKEN,
             )
             with working_for(caller):

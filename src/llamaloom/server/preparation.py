@@ -18,7 +18,7 @@ from llamaloom.server.http.exchange import Exchange
 from llamaloom.server.http.limits import MAX_PREPARATION_SECONDS, SMALL_BODY
 
 _T = TypeVar("_T")
-Lane = Literal["plain", "grammar", "large"]
+Cost = Literal["plain", "grammar", "large"]
 
 _MOST_THREADS = 8
 _GRAMMAR_FIELDS = (
@@ -28,27 +28,27 @@ _GRAMMAR_FIELDS = (
 
 
 class Preparation:
-    """Each lane has threads of its own, so a plain request never waits behind a costly one."""
+    """A thread pool for each class of request, so a plain one never waits behind a costly one."""
 
     def __init__(self) -> None:
         threads = max(2, min(usable_cpus(), _MOST_THREADS))
         self._pools = {
-            lane: ThreadPoolExecutor(threads, f"llamaloom-{lane}") for lane in get_args(Lane)
+            cost: ThreadPoolExecutor(threads, f"llamaloom-{cost}") for cost in get_args(Cost)
         }
 
-    def runner(self, lane: Lane) -> Callable[[Callable[[], _T]], Awaitable[_T]]:
+    def runner(self, cost: Cost) -> Callable[[Callable[[], _T]], Awaitable[_T]]:
         """`run` for one request, which has one thread at a time however many choices it has."""
         turn = asyncio.Lock()
 
         async def run(function: Callable[[], _T]) -> _T:
             async with turn:
-                return await self.run(lane, function)
+                return await self.run(cost, function)
 
         return run
 
-    async def run(self, lane: Lane, function: Callable[[], _T]) -> _T:
+    async def run(self, cost: Cost, function: Callable[[], _T]) -> _T:
         """Make a call that changes nothing. While it waits for a grammar, it holds no thread."""
-        loop, pool = asyncio.get_running_loop(), self._pools[lane]
+        loop, pool = asyncio.get_running_loop(), self._pools[cost]
         deadline = time.monotonic() + MAX_PREPARATION_SECONDS
         while True:
             try:
@@ -61,13 +61,13 @@ class Preparation:
                     "seconds in all, which is the limit. Send fewer or simpler ones.",
                     code="invalid_grammar",
                 )
-            # The call meets the outcome when it is made again.
+            # If the compile failed, the repeated call raises its error.
             with suppress(Exception):
                 await asyncio.wait_for(run_async(wait_for(promise)), seconds)
 
 
-def lane_for(exchange: Exchange) -> Lane:
-    """The lane of a request whose body has been read."""
+def cost_of(exchange: Exchange) -> Cost:
+    """Which threads prepare a request, judged by its body."""
     if any(map(exchange.fields.get, _GRAMMAR_FIELDS)):
         return "grammar"
     large = exchange.size > SMALL_BODY or exchange.fields.get("previous_response_id")

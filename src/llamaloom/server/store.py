@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
+
+from cachetools import LRUCache
 
 HOME = "llamaloom.home"
 """A key of the ASGI scope: what the ids made by this one of several servers start with."""
@@ -19,36 +20,32 @@ class Store:
     """
 
     def __init__(self, limit: int) -> None:
-        self.size = 0
-        self._limit = limit
-        self._entries: OrderedDict[tuple[str, str], bytes] = OrderedDict()
-        self._lock = threading.RLock()
+        # Each entry is its data and its size, which counts the salt too.
+        self._entries: LRUCache[tuple[str, str], tuple[bytes, int]] = LRUCache(
+            limit, getsizeof=lambda entry: entry[1]
+        )
+        self._lock = threading.Lock()
+
+    @property
+    def size(self) -> float:
+        """The bytes that it holds."""
+        return self._entries.currsize
 
     def put(self, salt: str, name: str, data: bytes) -> bool:
         """Keep `data` under a new name, unless it alone is past the limit."""
-        if (size := _size(salt, data)) > self._limit:
+        if (size := len(salt) + len(data) + _OVERHEAD) > self._entries.maxsize:
             return False
         with self._lock:
-            while self.size + size > self._limit:
-                self.remove(*next(iter(self._entries)))
-            self._entries[salt, name] = data
-            self.size += size
+            self._entries[salt, name] = data, size
         return True
 
     def get(self, salt: str, name: str) -> bytes | None:
         """What was put, if it is still there."""
         with self._lock:
-            if (data := self._entries.get((salt, name))) is not None:
-                self._entries.move_to_end((salt, name))
-        return data
+            entry = self._entries.get((salt, name))
+        return entry[0] if entry else None
 
     def remove(self, salt: str, name: str) -> bool:
         """Drop an entry, and say whether there was one."""
         with self._lock:
-            if (data := self._entries.pop((salt, name), None)) is not None:
-                self.size -= _size(salt, data)
-        return data is not None
-
-
-def _size(salt: str, data: bytes) -> int:
-    return len(salt) + len(data) + _OVERHEAD
+            return self._entries.pop((salt, name), None) is not None

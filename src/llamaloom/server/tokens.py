@@ -36,7 +36,7 @@ async def tokenize(context: RouteContext, exchange: Exchange) -> None:
     body = await _TokenizeBody.read(exchange, context.limits)
     model = context.model.engine.model
     add_bos = body.add_special and model.special_tokens.adds_bos
-    with context.tokenizing.place(exchange):
+    with context.tokenizing.place():
         tokens = await off_loop(
             partial(model.tokenize, body.content, add_bos=add_bos, parse_special=body.parse_special)
         )
@@ -47,6 +47,6 @@ async def detokenize(context: RouteContext, exchange: Exchange) -> None:
     """Join token ids into text, with their control tokens."""
     body = await _DetokenizeBody.read(exchange, context.limits)
     model = context.model.engine.model
-    with context.tokenizing.place(exchange):
+    with context.tokenizing.place():
         text = await off_loop(partial(model.detokenize, body.tokens, special=True))
     await exchange.reply({"content": text, "prompt": text})

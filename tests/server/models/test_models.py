@@ -396,6 +396,30 @@ def test_stopping_ends_the_requests_that_wait_for_room(paths, room_for_two):
     asyncio.run(main())
 
 
+def test_stopping_during_a_load_ends_its_request_and_a_restart_loads_again(paths, monkeypatch):
+    began, go, load = threading.Event(), threading.Event(), Weights.__init__
+
+    def held(self, *arguments, **options):
+        began.set()
+        go.wait(60)
+        load(self, *arguments, **options)
+
+    monkeypatch.setattr(Weights, "__init__", held)
+    app = create_app(also=paths, model_options=OPTIONS)
+
+    async def main():
+        async with serving(app):
+            waiting = Call(app, {**TEXT, "model": "a"})
+            await until(began.is_set)
+            asyncio.get_running_loop().call_soon(go.set)
+        assert await waiting.status() == 503
+        async with serving(app) as http:
+            assert await loaded(http) == ""
+            assert ((await ask(http, "a")).status_code, await loaded(http)) == (200, "a")
+
+    asyncio.run(main())
+
+
 def test_bad_arguments(paths, files, tmp_path):
     adapter = write_adapter(tmp_path / "adapter.gguf")
     for options, message in [

@@ -62,8 +62,8 @@ class Source:
     format: Format | None = None
     encoding: str | None = None
     sheet: str | None = None
-    as_released: bool = False
-    """Whether to read it as the first release did."""
+    for_old_job: bool = False
+    """Whether to read it as release 0.1 did, to resume a job that it began: see `migration`."""
     status: os.stat_result | None = None
     """The file as it was when the source was made. No other version of it is read."""
 
@@ -108,7 +108,7 @@ class Source:
             from llamaloom.bulk.readers.parquet import read_parquet
 
             yield from read_parquet(
-                stream, self.columns, name=self.name, wrap_int96=self.as_released
+                stream, self.columns, name=self.name, wrap_int96=self.for_old_job
             )
         else:
             yield from self.parse(cast(io.BufferedIOBase, stream), note=note)
@@ -144,17 +144,17 @@ class Source:
         """This source, then the other ways in which an earlier run may have read its file."""
         yield self
         if self.is_parquet:
-            yield replace(self, as_released=True)
+            yield replace(self, for_old_job=True)
         elif self._magic() and not self._magic().startswith(_WORKBOOKS) and not self.encoding:
             is_plain = all(map(migration.is_utf8, self.read(iter)))
             for encoding in () if is_plain else migration.ENCODINGS:
-                yield replace(self, encoding=encoding, as_released=True)
+                yield replace(self, encoding=encoding, for_old_job=True)
 
     def parse(self, stream: io.BufferedIOBase, *, note: Callable[[str], None]) -> Iterator[Row]:
         """The rows in `stream`, which holds this source's bytes, if they are text."""
         suffix = self.path.suffix.lower() if self.path else ""
         kind = self.format or _SUFFIXES.get(suffix)
-        if self.as_released and self.encoding:
+        if self.for_old_job and self.encoding:
             pieces = migration.read_line_by_line(stream, self.encoding)
         else:
             pieces = read_pieces(stream, name=self.name, encoding=self.encoding, note=note)

@@ -12,10 +12,10 @@ import llamaloom as ll
 from llamaloom.bulk.jobs.embed_rerank import encode_rows
 from llamaloom.bulk.writers.layout import Answers
 from llamaloom.bulk.writers.sinks import Matrix
-from llamaloom.cli import row_jobs
+from llamaloom.cli import migrations, row_jobs
 from llamaloom.cli.options import check_text
 from llamaloom.cli.progress import progress_bars
-from llamaloom.models.inspection import GGUFInfo, read_gguf
+from llamaloom.models.inspection import read_gguf
 from llamaloom.models.renewal import model_of_job
 from llamaloom.runtime.sources import resolve
 
@@ -57,16 +57,15 @@ def command(**options: Any) -> None:
             sink = stack.enter_context(row_jobs.open_sink(options, source, _ANSWERS))
         source, survey = row_jobs.surveyed(source, None if npy else sink, options["limit"])
         begun = row_jobs.begun_with(None if npy else sink)
-        # Jobs of release 0.1 recorded no width.
-        released = bool(begun) and "width" not in begun
-        if released:
+        is_old = migrations.is_old_embed_job(begun)
+        if is_old:
             options["role"] = options["role"] or "document"
         settings = {name: options[name] for name in _SETTINGS}
         with progress_bars() as on_progress:
             path = resolve(options["source"], on_progress=on_progress)
             path, settings["model"] = model_of_job(path, begun.get("model"))
-            if released:
-                options |= _released_defaults(options, read_gguf(path))
+            if is_old:
+                options |= migrations.old_embed_defaults(options, read_gguf(path))
             embedder = ll.Embedder(
                 path,
                 pooling=options["pooling"],
@@ -78,7 +77,7 @@ def command(**options: Any) -> None:
         stack.enter_context(embedder)
         keywords = {name: options[name] for name in _PER_CALL}
         width = embedder.embed([], **keywords).shape[1]
-        if not released:
+        if not is_old:
             settings["width"] = width
         if npy:
             sink = matrix = Matrix(stack.enter_context(temporary.open("wb")), width)
@@ -92,17 +91,6 @@ def command(**options: Any) -> None:
         if npy:
             matrix.finish()
     row_jobs.conclude(meter)
-
-
-def _released_defaults(options: dict[str, Any], info: GGUFInfo) -> dict[str, Any]:
-    """What release 0.1 took for the options that are left out, so that a job's vectors agree."""
-    defaults = {
-        "prefix": info.metadata.get(f"llamaloom.{options['role']}_prefix", ""),
-        "max_length": info.get("context_length"),
-    }
-    if "llamaloom.dimensions" in info.metadata:
-        defaults["dimensions"] = info.get("embedding_length")
-    return {name: value for name, value in defaults.items() if options[name] is None}
 
 
 def _shortest(vector: Any) -> list[float]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Generic, TypeVar
+
+from cachetools import LRUCache
 
 _Replica = TypeVar("_Replica", bound=Hashable)
 
@@ -75,11 +76,11 @@ class Affinity(Generic[_Replica]):
 
     def __init__(self, imbalance: int) -> None:
         self._imbalance = imbalance
-        self._seen: dict[_Replica, OrderedDict[bytes, None]] = {}
+        self._seen: dict[_Replica, LRUCache[bytes, None]] = {}
 
     def rank(self, keys: Sequence[bytes], loads: Mapping[_Replica, int]) -> list[_Replica]:
         """The replicas in `loads`, best first. Any other is gone, and is forgotten."""
-        self._seen = {replica: self._seen.get(replica, OrderedDict()) for replica in loads}
+        self._seen = {replica: self._seen.get(replica, LRUCache(_KEPT_BLOCKS)) for replica in loads}
         overloaded = min(loads.values(), default=0) + self._imbalance
 
         def order(replica: _Replica) -> tuple[int, int, int]:
@@ -92,10 +93,7 @@ class Affinity(Generic[_Replica]):
 
     def remember(self, replica: _Replica, keys: Sequence[bytes]) -> None:
         """Note that `replica` was sent a request."""
-        seen = self._seen.setdefault(replica, OrderedDict())
+        seen = self._seen.setdefault(replica, LRUCache(_KEPT_BLOCKS))
         # Backwards, so that a prompt's end is forgotten before its start.
         for key in reversed(keys):
             seen[key] = None
-            seen.move_to_end(key)
-        while len(seen) > _KEPT_BLOCKS:
-            seen.popitem(last=False)

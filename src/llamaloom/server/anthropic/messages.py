@@ -30,7 +30,7 @@ async def count_tokens(context: RouteContext, exchange: Exchange) -> None:
     body = await MessagesBody.read(exchange, context.limits)
     messages, keywords = await off_loop_if_large(exchange, partial(_chat, body, llm.context_size))
     requests, given = llm._open._requests, {k: v for k, v in keywords.items() if v is not None}
-    with context.tokenizing.place(exchange):
+    with context.tokenizing.place():
         tokens = await off_loop(lambda: requests.chat_tokens(messages, requests.read(given)))
     await exchange.reply({"input_tokens": len(tokens)})
 

@@ -59,7 +59,7 @@ async def reply(
             await send(writer.add(event))
         return events.result
 
-    with context.model.queue.place(exchange, seats=llm.sequences):
+    with context.model.queue.place(sequences=llm.sequences):
         async with llm.stream_chat(messages, **keywords) as events:
             if stream:
                 await exchange.stream(

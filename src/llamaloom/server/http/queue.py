@@ -1,4 +1,4 @@
-"""Counts the requests that have been let in, and paces those that have many choices."""
+"""Limits how many requests a model has, and how many choices of each are in the engine at once."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from llamaloom.server.http.errors import queue_full
-from llamaloom.server.http.exchange import Exchange
 
-# For each sequence, so that a choice is ready when another ends.
-_CHOICES_IN_FLIGHT = 2
+# More than one, so that a choice is ready when another ends.
+_CHOICES_PER_SEQUENCE = 2
 
 
 class Queue:
@@ -26,11 +25,11 @@ class Queue:
         return sum(place.held_back for place in self.places)
 
     @contextmanager
-    def place(self, exchange: Exchange, choices: int = 1, *, seats: int = 1) -> Iterator[Place]:
-        """Let in a request, unless the `seats` and the queue are full."""
-        if len(self.places) >= seats + self._limit:
+    def place(self, choices: int = 1, *, sequences: int = 1) -> Iterator[Place]:
+        """Admit a request, unless the engine's `sequences` and the queue are full."""
+        if len(self.places) >= sequences + self._limit:
             raise queue_full(self._limit)
-        self.places.add(place := Place(self, exchange, seats, choices - 1))
+        self.places.add(place := Place(self, sequences, choices - 1))
         try:
             yield place
         finally:
@@ -39,15 +38,14 @@ class Queue:
 
 @dataclass(eq=False)
 class Place:
-    """A request that has been let in."""
+    """A request that has been admitted."""
 
     queue: Queue
-    exchange: Exchange
-    seats: int
+    sequences: int
     held_back: int
 
     @property
     def window(self) -> int:
         """How many of its choices the engine may have at once."""
         sharing = sum(place.held_back > 0 for place in self.queue.places)
-        return max(1, _CHOICES_IN_FLIGHT * self.seats // max(1, sharing))
+        return max(1, _CHOICES_PER_SEQUENCE * self.sequences // max(1, sharing))

@@ -83,8 +83,8 @@ async def chat_completions(context: RouteContext, exchange: Exchange) -> None:
 
     shared = await off_loop_if_large(exchange, checked)
     choices = [_Reply(llm, body.messages, {**body.keywords(i), **shared}) for i in range(body.n)]
-    with context.model.queue.place(exchange, len(choices), seats=llm.sequences) as place:
-        await answer(context, place, body, choices)
+    with context.model.queue.place(len(choices), sequences=llm.sequences) as place:
+        await answer(context, exchange, place, body, choices)
 
 
 class _Reply(Choice):

@@ -68,10 +68,14 @@ class Choice:
 
 
 async def answer(
-    context: RouteContext, place: Place, body: ChoicesBody, choices: Sequence[Choice]
+    context: RouteContext,
+    exchange: Exchange,
+    place: Place,
+    body: ChoicesBody,
+    choices: Sequence[Choice],
 ) -> None:
     """Run `choices`, of which each prompt has `body.n` in a row."""
-    first, exchange = choices[0], place.exchange
+    first = choices[0]
     head = {
         "id": f"{first.id_prefix}-{secrets.token_hex(12)}",
         "object": first.chunk_object if body.stream else first.whole_object,

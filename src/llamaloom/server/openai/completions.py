@@ -68,7 +68,7 @@ async def completions(context: RouteContext, exchange: Exchange) -> None:
     if body.suffix and llm.model.special_tokens.infill_middle is None:
         raise unsupported("suffix", "This model has no fill-in-the-middle tokens.")
     count = len(body.prompt) * body.n
-    with context.model.queue.place(exchange, count, seats=llm.sequences) as place:
+    with context.model.queue.place(count, sequences=llm.sequences) as place:
         # Each prompt is tokenized once, and all are checked before any is computed.
         prompts: Sequence[_Prompt | None] = [None]
         if body.echo or len(body.prompt) * body.n > 1:
@@ -78,7 +78,7 @@ async def completions(context: RouteContext, exchange: Exchange) -> None:
             for given, prompt in zip(body.prompt, prompts, strict=True)
             for index in range(body.n)
         ]
-        await answer(context, place, body, choices)
+        await answer(context, exchange, place, body, choices)
 
 
 async def _prompts(llm: ll.AsyncLLM, body: _CompletionBody, limits: Limits) -> list[_Prompt]:

@@ -71,7 +71,7 @@ async def embeddings(context: RouteContext, exchange: Exchange) -> None:
     embedder: ll.AsyncEmbedder = context.model.engine
     name = context.model.name
     body = await _EmbeddingBody.read(exchange, context.limits)
-    with context.model.queue.place(exchange):
+    with context.model.queue.place():
         await _check_ids(embedder, body, exchange)
         texts = [_bounded("input", one, embedder.max_length, body.truncate) for one in body.input]
         tokens = await embedder.tokenize(texts, role=body.input_type, truncate=body.truncate)
@@ -131,7 +131,7 @@ async def rerank(context: RouteContext, exchange: Exchange) -> None:
     """Order documents by how well they answer a query."""
     reranker: ll.AsyncReranker = context.model.engine
     body = await _RerankBody.read(exchange, context.limits)
-    with context.model.queue.place(exchange):
+    with context.model.queue.place():
         most = reranker.max_length
         query = _bounded("query", body.query, most, body.truncate)
         documents = [_bounded("documents", one, most, body.truncate) for one in body.documents]
