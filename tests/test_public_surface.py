@@ -78,7 +78,7 @@ def extra_lines():
     for package in ("server", "integrations/ray", "integrations/lm_eval", "integrations/openai"):
         init = ast.parse((root / package / "__init__.py").read_text("utf-8"))
         exported = ast.literal_eval(next(n.value for n in init.body if isinstance(n, ast.Assign)))
-        for path in (root / package).glob("*.py"):
+        for path in (root / package).rglob("*.py"):
             for node in ast.parse(path.read_text("utf-8")).body:
                 if getattr(node, "name", None) in exported:
                     name = f"{package.replace('/', '.')}.{node.name}"
