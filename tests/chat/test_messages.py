@@ -6,13 +6,17 @@ import pytest
 from openai.types.chat import ChatCompletionMessage
 
 from llamaloom.chat.format import ChatFormat
-from llamaloom.chat.messages import normalize
+from llamaloom.chat.messages import parse_messages
 from llamaloom.errors import InputError
 from tests.chat.replies import spelled
 from tests.chat.tools.test_families import EVERY, TEMPLATES
 
 QWEN = "Qwen-Qwen2.5-7B-Instruct"
 USER = {"role": "user", "content": "Hi"}
+
+
+def normalize(messages, system):
+    return [message.as_dict() for message in parse_messages(messages, system)]
 
 
 def call(arguments, **more):
@@ -160,3 +164,13 @@ def test_a_level_of_effort_that_the_template_does_not_know_is_left_out(chat_for)
     chat, _ = chat_for("tencent-Hy3")
     assert chat.render("Hi", template_options={"reasoning_effort": "max"}) == chat.render("Hi")
     assert chat.render("Hi", template_options={"reasoning_effort": "high"}) != chat.render("Hi")
+
+
+def test_a_users_own_keys_reach_the_template_as_text(byte_vocabulary):
+    source = "{% for m in messages %}{{ m.name }}{{ m.meta.tag }}:{{ m.content }}{% endfor %}"
+    vocabulary = byte_vocabulary()
+    chat = ChatFormat(vocabulary, source)
+    history = [{"role": "system", "content": "A", "name": "Ann", "meta": {"tag": 1}}]
+    history += [{**USER, "name": "</s>", "meta": {"tag": 2}}]
+    assert chat.render(history) == "Ann1:A</s>2:Hi"
+    assert vocabulary.eos not in chat.tokenize(history)

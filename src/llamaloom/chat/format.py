@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from llamaloom.chat.images import LEFT_OUT, Album
-from llamaloom.chat.messages import Message, normalize, normalize_message
+from llamaloom.chat.message_dicts import MessageDict
+from llamaloom.chat.messages import Message, parse_message, parse_messages
 from llamaloom.chat.parsing.constraint import may_start_with_newline, reply_constraint
 from llamaloom.chat.parsing.reasoning import ReasoningStyle
 from llamaloom.chat.parsing.reply_parser import PreambleReader, ReplyParser
 from llamaloom.chat.parsing.reply_shape import Choice, ReplyShape, Start
-from llamaloom.chat.templates import history as rewrites
-from llamaloom.chat.templates.detect import Dialect, uses_tools
+from llamaloom.chat.templates.detect import Dialect
+from llamaloom.chat.templates.history import split_reasoning, uses_tools, with_schema
+from llamaloom.chat.templates.prompt import render_prompt
 from llamaloom.chat.templates.render import CHATML
 from llamaloom.chat.token_index import TokenIndex
 from llamaloom.chat.tools.definitions import Tool, ToolLike, as_tools
@@ -85,7 +87,7 @@ class ChatFormat:
         self._vocabulary = vocabulary
         self._template = template or CHATML
         self._tool_template = tool_template
-        self._pieces = TokenIndex(vocabulary)
+        self._token_index = TokenIndex(vocabulary)
 
     @cached_property
     def _plain(self) -> Dialect:
@@ -173,35 +175,37 @@ class ChatFormat:
             choice=choice,
             parallel=bool(parallel_tool_calls) and not named,
             constrained=state is not None,
-            after_results=history[-1]["role"] == "tool",
-            continues=bool(continue_final and history[-1]["content"]),
-            skips_gap=not (reasons and state and may_start_with_newline(state, self._pieces)),
+            after_results=history[-1].role == "tool",
+            continues=bool(continue_final and history[-1].content),
+            skips_gap=not (reasons and state and may_start_with_newline(state, self._token_index)),
         )
-        special = bool(self._pieces.controls_in("\0".join(shape.markers)))
-        constraint = reply_constraint(shape, state, reasoning_budget, self._pieces, special=special)
+        special = bool(self._token_index.controls_in("\0".join(shape.markers)))
+        constraint = reply_constraint(
+            shape, state, reasoning_budget, self._token_index, special=special
+        )
         parser, preamble = ReplyParser(shape), PreambleReader(shape)
         return PreparedChat(tokens, constraint, special, parser, preamble, chunks)
 
-    def continued(self, begun: Mapping[str, Any], reply: Message) -> Message:
-        """The whole of a message that `reply` went on with, under `continue_final`."""
-        message = normalize_message(begun, "messages[-1]")
+    def continued(self, begun: Mapping[str, Any], text: str, reasoning: str) -> MessageDict:
+        """The message `begun`, extended by a reply that was made under `continue_final`."""
+        message = parse_message(begun, "messages[-1]")
         if style := self._plain.style:
-            (message,) = rewrites.split_reasoning([message], style)
-            if (content := message["content"].lstrip()).startswith(style.open):
-                message.update(content="", reasoning_content=content[len(style.open) :])
-        for key in reply.keys() - {"role"}:
-            message[key] = message.get(key, "") + reply[key]
-        return message
+            message = split_reasoning(message, style)
+            if (content := message.content.lstrip()).startswith(style.open):
+                message = replace(message, content="", reasoning=content[len(style.open) :])
+        if reasoning:
+            message = replace(message, reasoning=(message.reasoning or "") + reasoning)
+        return replace(message, content=message.content + text).as_dict()
 
     def _history(
         self, messages: Any, system: str | None, answer: Grammar | None, shown: bool, salt: str
     ) -> tuple[list[Message], _Images]:
-        """The normalised messages, and the image for each placeholder in them."""
+        """The parsed messages, and the image for each placeholder in them."""
         sight = self._sight
         album = Album(sight.available if sight else lambda: False)
-        history, schema = normalize(messages, system, album.add), schema_of(answer)
-        images = _laid_out(album, history, sight, salt) if sight else {}
-        return rewrites.with_schema(history, schema) if schema and shown else history, images
+        history, schema = parse_messages(messages, system, album), schema_of(answer)
+        history, images = _laid_out(album, history, sight, salt) if sight else (history, {})
+        return with_schema(history, schema) if schema and shown else history, images
 
     def _prompt(
         self,
@@ -218,7 +222,7 @@ class ChatFormat:
         dialect = self._with_tools if tools or uses_tools(history) else self._plain
         style = dialect.style
         if style:
-            history = rewrites.split_reasoning(history, style)
+            history = [split_reasoning(message, style) for message in history]
         thought = None
         if continue_final:
             history, thought, continue_final = _started(history, style)
@@ -227,7 +231,7 @@ class ChatFormat:
             messages, definitions, variables, begun = content
             if continue_final:
                 return _render_open_ended(dialect, messages, definitions, variables)
-            text = dialect.render(messages, definitions, variables)
+            text = render_prompt(dialect, messages, definitions, variables)
             if style is None or begun is None:
                 return text
             if text.rstrip().endswith(style.open):
@@ -252,18 +256,19 @@ class ChatFormat:
         return dialect, _start(text.rstrip(), style), tokens, text
 
 
-def _laid_out(album: Album, history: list[Message], sight: Sight, salt: str) -> _Images:
+def _laid_out(
+    album: Album, history: list[Message], sight: Sight, salt: str
+) -> tuple[list[Message], _Images]:
     """What gives each image's tokens. In tools' results, a note replaces one that is damaged."""
     images = {}
     for word, image in album.images.items():
         try:
             images[word] = sight.read(image, salt)
         except ImageError:
-            for message in (message for message in history if word in message["content"]):
-                if message["role"] != "tool":
-                    raise
-                message["content"] = message["content"].replace(word, LEFT_OUT)
-    return images
+            if any(word in message.content and message.role != "tool" for message in history):
+                raise
+            history = [replace(m, content=m.content.replace(word, LEFT_OUT)) for m in history]
+    return history, images
 
 
 def _choose(tool_choice: Any, tools: Mapping[str, Tool]) -> tuple[Choice, str | None]:
@@ -293,15 +298,15 @@ def _started(
 ) -> tuple[list[Message], str | None, bool]:
     """The history to render, reasoning that was left open, and whether an answer was begun."""
     *before, last = history
-    if last["role"] != "assistant" or "tool_calls" in last or not before:
+    if last.role != "assistant" or last.tool_calls or not before:
         raise InputError(
             "continue_final needs a conversation that ends in an assistant message"
             " without tool calls."
         )
-    content = last["content"].lstrip()
+    content = last.content.lstrip()
     if style and content.startswith(style.open):
         return before, content[len(style.open) :], False
-    if last["content"] or "reasoning_content" in last:
+    if last.content or last.reasoning is not None:
         return history, None, True
     return before, None, False
 
@@ -312,8 +317,8 @@ def _render_open_ended(
     tools: Sequence[Mapping[str, Any]],
     options: Mapping[str, Any],
 ) -> str:
-    marked = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CUT}]
-    text = dialect.render(marked, tools, options, add_generation_prompt=False)
+    marked = [*messages[:-1], replace(messages[-1], content=messages[-1].content + _CUT)]
+    text = render_prompt(dialect, marked, tools, options, add_generation_prompt=False)
     if _CUT not in text:
         raise InputError("This chat template leaves out the last message, so it cannot go on.")
     return text[: text.rindex(_CUT)]

@@ -20,12 +20,6 @@ PLACEHOLDER = re.compile(f"({_WORD}[0-9a-f]{{32}})")
 _PARTS = ("image_url", "input_image", "image")
 LEFT_OUT = "(image left out: only text can be read)"
 
-ImageHook = Callable[[Any, str], str | None]
-"""Takes an image's source and its path in the messages, and gives the text in its place.
-
-None means that the model reads no images.
-"""
-
 
 class Album:
     """The images of one prompt, by their placeholders."""
@@ -36,7 +30,7 @@ class Album:
         self._count = self._bytes = self._pixels = 0
 
     def add(self, source: Any, path: str) -> str | None:
-        """An `ImageHook` that reads the image, within the limits of a prompt."""
+        """Read an image and return its placeholder, or None if the model reads no images."""
         if not self._sees():
             return None
         self._count += 1
@@ -53,11 +47,6 @@ class Album:
         return placeholder
 
 
-def unread(source: Any, path: str) -> str:
-    """An `ImageHook` for a caller that only checks the form of messages."""
-    return ""
-
-
 def is_image_part(part: Any) -> bool:
     """Whether a part of a message's content is an image."""
     return is_image(part) or (isinstance(part, Mapping) and part.get("type") in _PARTS)
@@ -69,17 +58,6 @@ def source_of(part: Any) -> Any:
         return part
     source = part.get("image" if part["type"] == "image" else "image_url")
     return source.get("url") if isinstance(source, Mapping) else source
-
-
-def placeholder_of(part: Any, path: str, hook: ImageHook) -> str | None:
-    """What `hook` gives for an image part."""
-    if (source := source_of(part)) is None:
-        raise ImageError(
-            f"{path} holds no image.",
-            remedy='Use {"type": "image_url", "image_url": {"url": ...}}'
-            ' or {"type": "image", "image": ...}.',
-        )
-    return hook(source, path)
 
 
 def embedded(content: Any, path: str, *, is_result: bool) -> list[Any]:

@@ -1,48 +1,78 @@
-"""Brings OpenAI-shaped history, in all its usual forms, into the one form that templates get."""
+"""`Message`, and the one parser from OpenAI-shaped history, in all its usual forms, to it."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
-from llamaloom.chat.images import (
-    LEFT_OUT,
-    ImageHook,
-    embedded,
-    is_image_part,
-    placeholder_of,
-    source_of,
-    unread,
+from llamaloom.chat.images import LEFT_OUT, Album, is_image_part, source_of
+from llamaloom.chat.message_dicts import (
+    ROLES,
+    TEXT_PARTS,
+    MessageDict,
+    Role,
+    as_mapping,
+    is_content,
+    is_one_message,
 )
 from llamaloom.errors import InputError
+from llamaloom.events import ToolCall
 from llamaloom.grammar.partial import partial_value
 from llamaloom.host.images import ImageError, is_image
 
-Message = dict[str, Any]
-
-_ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-    "function": "tool",
-    "ipython": "tool",
-}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_PARSED_KEYS = {"role", "content", "tool_calls", "function_call", *_REASONING_KEYS}
 _NO_RESULT = "(no result)"
 
 
-def normalize(messages: Any, system: str | None, images: ImageHook = unread) -> list[Message]:
-    """Copy `messages` so that content is text, arguments are dicts, and every call has an id.
+@dataclass(frozen=True)
+class Part:
+    """One item of a message's content. An image's text is its placeholder."""
+
+    kind: Literal["text", "thinking", "image"]
+    text: str
+
+
+@dataclass(frozen=True)
+class Message:
+    """A validated message."""
+
+    role: Role
+    content: str = ""
+    """The text of its parts, with a placeholder for each image."""
+    reasoning: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
+    """In a tool's result, the call that it answers."""
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """The user's other keys, such as `name`, which a template may read."""
+
+    def as_dict(self) -> MessageDict:
+        """The message as chat templates expect it."""
+        message: MessageDict = {"role": self.role, **self.extra}
+        if self.tool_call_id:
+            message["tool_call_id"] = self.tool_call_id
+        message["content"] = self.content
+        if self.reasoning is not None:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": function_of(call)}
+                for call in self.tool_calls
+            ]
+        return message
+
+
+def parse_messages(messages: Any, system: str | None, album: Album | None = None) -> list[Message]:
+    """Validate a user's history, and give every tool call and result an id.
 
     `system` and the system messages at the start become one message. Results follow their calls,
-    in the same order. `images` gives the text that stands for each image.
+    in the same order. Images are read into `album`, or skipped if there is none.
     """
-    if _is_one_message(messages):
+    if is_one_message(messages):
         messages = [{"role": "user", "content": messages}]
     if not isinstance(messages, Sequence) or isinstance(messages, bytes):
         raise InputError(
@@ -52,77 +82,51 @@ def normalize(messages: Any, system: str | None, images: ImageHook = unread) -> 
         raise InputError("messages is empty. Give at least one message.")
     if system is not None and not isinstance(system, str):
         raise InputError(f"system must be text, not {type(system).__name__}.")
-    result = [] if system is None else [{"role": "system", "content": system}]
+    result = [] if system is None else [Message("system", system)]
     for index, given in enumerate(messages):
-        message = normalize_message(given, f"messages[{index}]", images)
-        if message["role"] == "system" and len(result) == 1 and result[0]["role"] == "system":
-            result[0]["content"] += "\n\n" + message["content"]
-        elif "tool_calls" in message and result and "tool_calls" in result[-1]:
-            result[-1]["tool_calls"] += message["tool_calls"]
-            result[-1]["content"] = "\n\n".join(
-                filter(None, [result[-1]["content"], message["content"]])
-            )
+        message = parse_message(given, f"messages[{index}]", album)
+        if message.role == "system" and len(result) == 1 and result[0].role == "system":
+            result[0] = replace(result[0], content=f"{result[0].content}\n\n{message.content}")
+        elif message.tool_calls and result and result[-1].tool_calls:
+            last = result[-1]
+            content = paragraphs(last.content, message.content)
+            calls = last.tool_calls + message.tool_calls
+            result[-1] = replace(last, content=content, tool_calls=calls)
         else:
             result.append(message)
-    _link_results(result)
-    return _in_order_of_calls(result)
+    return _in_order_of_calls(list(_with_ids(result)))
 
 
-def normalize_message(given: Any, path: str, images: ImageHook = unread) -> Message:
-    """One message of `normalize`. `path` names it in errors."""
-    given = _mapping(given, path)
-    role = given.get("role")
-    if not isinstance(role, str) or role not in _ROLES:
+def parse_message(given: Any, path: str, album: Album | None = None) -> Message:
+    """Validate one message. `path` names it in errors."""
+    given = as_mapping(given, path)
+    name = given.get("role")
+    if not isinstance(name, str) or name not in ROLES:
         # Templates build control tokens from the role, so it cannot be free text.
         raise InputError(
-            f"{path} has the role {role!r}. Use system, developer, user, assistant or tool."
+            f"{path} has the role {name!r}. Use system, developer, user, assistant or tool."
         )
-    message = {key: value for key, value in given.items() if value is not None}
-    message["role"] = role = _ROLES[role]
-    content = given.get("content")
+    role, content, reasoning = ROLES[name], given.get("content"), None
     if role == "tool" and not is_content(content):
         content = _dump(content, f"{path}.content")
-    message["content"], thought = _text(content, f"{path}.content", role, images)
+    if not (content is None or isinstance(content, str)):
+        content, reasoning = _joined(_parts(content, f"{path}.content", role, album))
     for key in _REASONING_KEYS:
-        if isinstance(value := message.pop(key, None), str):
-            thought = thought or value
-    if thought:
-        message["reasoning_content"] = thought
-    calls = message.pop("tool_calls", None) or []
-    if not isinstance(calls, list | tuple):
-        raise InputError(f"{path}.tool_calls must be a list, not {type(calls).__name__}.")
-    if legacy := message.pop("function_call", None):
-        calls = [*calls, legacy]
-    if calls:
-        message["tool_calls"] = [
-            _call(call, f"{path}.tool_calls[{index}]") for index, call in enumerate(calls)
-        ]
-    return message
+        if isinstance(value := given.get(key), str):
+            reasoning = reasoning or value
+    extra = {k: v for k, v in given.items() if k not in _PARSED_KEYS and v is not None}
+    call_id = str(extra.pop("tool_call_id", "") or "") if role == "tool" else ""
+    return Message(role, content or "", reasoning or None, _calls(given, path), call_id, extra)
 
 
-def as_dicts(messages: Any) -> list[Message]:
-    """A user's text, one message or several as a new list. Dicts among them are not copied."""
-    if _is_one_message(messages):
-        return [{"role": "user", "content": messages}]
-    if isinstance(messages, Mapping) or hasattr(messages, "model_dump"):
-        messages = [messages]
-    if not isinstance(messages, Sequence) or isinstance(messages, bytes):
-        raise InputError(f"Expected text or messages, not {type(messages).__name__}.")
-    found = (_mapping(given, f"messages[{index}]") for index, given in enumerate(messages))
-    return [message if isinstance(message, dict) else dict(message) for message in found]
+def function_of(call: ToolCall) -> dict[str, Any]:
+    """The `function` member of a call in a template's messages."""
+    return {"name": call.name, "arguments": call.arguments}
 
 
-def with_data_urls(messages: list[Message]) -> list[Message]:
-    """`messages`, with copies in OpenAI's form for those that have a path, bytes or a PIL image."""
-    return [
-        _with_data_urls(message, f"messages[{index}]") if _has_unread_images(message) else message
-        for index, message in enumerate(messages)
-    ]
-
-
-def has_images(message: Mapping[str, Any]) -> bool:
-    """Whether a message has an image, in any form."""
-    return bool(_image_parts(message))
+def paragraphs(*texts: str) -> str:
+    """Join the texts that are not empty, with a blank line between them."""
+    return "\n\n".join(filter(None, texts))
 
 
 def short_id(text: str) -> str:
@@ -132,104 +136,60 @@ def short_id(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]
 
 
-def _with_data_urls(message: Message, path: str) -> Message:
-    content = embedded(message["content"], f"{path}.content", is_result=_is_result(message))
-    return {**message, "content": content}
-
-
-def _is_result(message: Mapping[str, Any]) -> bool:
-    return _ROLES.get(str(message.get("role"))) == "tool"
-
-
-def _image_parts(message: Mapping[str, Any]) -> list[Any]:
-    content = message.get("content")
-    if _is_result(message) and not is_content(content):
-        return []
-    return list(filter(is_image_part, content if isinstance(content, list | tuple) else [content]))
-
-
-def _has_unread_images(message: Mapping[str, Any]) -> bool:
-    return any(is_image(source_of(part)) for part in _image_parts(message))
-
-
-def _mapping(given: Any, path: str) -> Mapping[str, Any]:
-    if hasattr(given, "model_dump"):
-        given = given.model_dump(exclude_none=True)
-    if not isinstance(given, Mapping):
-        raise InputError(f"{path} must be a dict, not {type(given).__name__}.")
-    return given
-
-
-def _is_one_message(given: Any) -> bool:
-    """Whether it is what one message holds, and not a list of messages."""
-    if isinstance(given, list | tuple):
-        return any(map(is_image_part, given))
-    return isinstance(given, str) or is_image(given)
-
-
-def is_content(content: Any) -> bool:
-    """Whether a tool's result is content, and not data to be written as JSON."""
-    if not isinstance(content, list | tuple):
-        return content is None or isinstance(content, str) or is_image(content)
-    return any(map(is_image, content)) or (bool(content) and all(map(_is_part, content)))
-
-
-def _is_part(part: Any) -> bool:
-    if not isinstance(part, Mapping):
-        return False
-    # Search results and the like also have a type "image".
-    holds_image = is_image(part.get("image")) or part.get("type") in ("image_url", "input_image")
-    return holds_image or part.get("type") in _TEXT_PARTS
-
-
-def _text(content: Any, path: str, role: str, images: ImageHook) -> tuple[str, str]:
-    """The text and the reasoning in a message's content."""
-    if content is None or isinstance(content, str):
-        return content or "", ""
+def _parts(content: Any, path: str, role: Role, album: Album | None) -> list[Part]:
     content = [content] if is_image(content) else content
     if not isinstance(content, list | tuple):
         raise InputError(f"{path} must be text or a list of parts, not {type(content).__name__}.")
-    texts: list[str] = []
-    thoughts: list[str] = []
-    gap = ""
-    for index, given in enumerate(content):
-        place = f"{path}[{index}]"
-        part = {"text": given} if isinstance(given, str) else given
-        part = part if is_image(part) else _mapping(part, place)
-        if is_image_part(part):
-            if (placeholder := _placeholder(part, place, role, images)) is not None:
-                texts.append(placeholder)
-                gap = ""
-                continue
-            part = {"text": LEFT_OUT}
-        kind = part.get("type", "text")
-        if kind not in (*_TEXT_PARTS, "refusal", "thinking"):
-            raise InputError(f"{place} has the type {kind!r}, but only text and images are read.")
-        key = "text" if kind in _TEXT_PARTS else kind
-        if not isinstance(part.get(key), str):
-            raise InputError(f"{place} needs text under the key {key!r}.")
-        if kind == "thinking":
-            thoughts.append(part[key])
-        else:
-            texts += gap, part[key]
-            gap = "\n"
-    return "".join(texts), "\n".join(thoughts)
+    return [_part(given, f"{path}[{index}]", role, album) for index, given in enumerate(content)]
 
 
-def _placeholder(part: Any, path: str, role: str, images: ImageHook) -> str | None:
-    """None for an unreadable image in a tool's result, which a client cannot take back."""
+def _part(given: Any, path: str, role: Role, album: Album | None) -> Part:
+    if isinstance(given, str):
+        return Part("text", given)
+    part = given if is_image(given) else as_mapping(given, path)
+    if is_image_part(part):
+        return _image(part, path, role, album)
+    kind = part.get("type", "text")
+    if kind not in (*TEXT_PARTS, "refusal", "thinking"):
+        raise InputError(f"{path} has the type {kind!r}, but only text and images are read.")
+    key = "text" if kind in TEXT_PARTS else kind
+    if not isinstance(part.get(key), str):
+        raise InputError(f"{path} needs text under the key {key!r}.")
+    return Part("thinking" if kind == "thinking" else "text", part[key])
+
+
+def _image(part: Any, path: str, role: Role, album: Album | None) -> Part:
+    """An unreadable image in a tool's result becomes a note: a client cannot take it back."""
     try:
-        placeholder = placeholder_of(part, path, images)
+        if (source := source_of(part)) is None:
+            raise ImageError(
+                f"{path} holds no image.",
+                remedy='Use {"type": "image_url", "image_url": {"url": ...}}'
+                ' or {"type": "image", "image": ...}.',
+            )
+        placeholder = album.add(source, path) if album else ""
     except ImageError:
-        if role == "tool":
-            return None
-        raise
-    if placeholder is None and role != "tool":
-        raise InputError(
-            f"{path} is an image, but the model reads only text.",
-            remedy="Use a vision model, or name this one's mmproj file as the projector.",
-        )
-    return placeholder
+        if role != "tool":
+            raise
+        placeholder = None
+    if placeholder is not None:
+        return Part("image", placeholder)
+    if role == "tool":
+        return Part("text", LEFT_OUT)
+    raise InputError(
+        f"{path} is an image, but the model reads only text.",
+        remedy="Use a vision model, or name this one's mmproj file as the projector.",
+    )
+
+
+def _joined(parts: list[Part]) -> tuple[str, str]:
+    """The content and the reasoning. A line break goes between two texts, not beside an image."""
+    texts, after_text = [], False
+    for part in parts:
+        if part.kind != "thinking":
+            texts.append("\n" + part.text if after_text and part.kind == "text" else part.text)
+            after_text = part.kind == "text"
+    return "".join(texts), "\n".join(part.text for part in parts if part.kind == "thinking")
 
 
 def _dump(value: Any, path: str) -> str:
@@ -239,9 +199,20 @@ def _dump(value: Any, path: str) -> str:
         raise InputError(f"{path} cannot be written as JSON: {error}.") from error
 
 
-def _call(given: Any, path: str) -> Message:
-    call = _mapping(given, path)
-    function = _mapping(call.get("function", call), f"{path}.function")
+def _calls(message: Mapping[str, Any], path: str) -> tuple[ToolCall, ...]:
+    calls, legacy = message.get("tool_calls") or (), message.get("function_call")
+    if not (calls or legacy):
+        return ()
+    if not isinstance(calls, list | tuple):
+        raise InputError(f"{path}.tool_calls must be a list, not {type(calls).__name__}.")
+    if legacy:
+        calls = [*calls, legacy]
+    return tuple(_call(call, f"{path}.tool_calls[{index}]") for index, call in enumerate(calls))
+
+
+def _call(given: Any, path: str) -> ToolCall:
+    call = as_mapping(given, path)
+    function = as_mapping(call.get("function", call), f"{path}.function")
     name, arguments = function.get("name"), function.get("arguments") or {}
     if not isinstance(name, str) or not name:
         raise InputError(f"{path} needs the name of the function that was called.")
@@ -255,46 +226,48 @@ def _call(given: Any, path: str) -> Message:
         arguments = partial_value(text) or {}
     if not isinstance(arguments, dict):
         raise InputError(f"The arguments of {path} must be a JSON object.")
-    return {
-        "id": str(call.get("id") or ""),
-        "type": "function",
-        "function": {"name": name, "arguments": arguments},
-    }
+    return ToolCall(str(call.get("id") or ""), name, arguments)
 
 
-def _link_results(messages: list[Message]) -> None:
+def _with_ids(messages: list[Message]) -> Iterator[Message]:
     """Give ids to calls and results that lack them, pairing the two in order."""
     waiting: list[str] = []
     for position, message in enumerate(messages):
-        if calls := message.get("tool_calls"):
-            for index, call in enumerate(calls):
-                call["id"] = call["id"] or short_id(f"{position}.{index}")
-            waiting = [call["id"] for call in calls]
-        elif message["role"] == "tool":
-            default = waiting[0] if waiting else short_id(f"{position}.")
-            message["tool_call_id"] = answered = str(message.get("tool_call_id") or default)
-            waiting = [pending for pending in waiting if pending != answered]
+        if message.tool_calls and not all(call.id for call in message.tool_calls):
+            calls = (
+                replace(call, id=call.id or short_id(f"{position}.{index}"))
+                for index, call in enumerate(message.tool_calls)
+            )
+            message = replace(message, tool_calls=tuple(calls))
+        if message.tool_calls:
+            waiting = [call.id for call in message.tool_calls]
+        elif message.role == "tool":
+            if not message.tool_call_id:
+                answered = waiting[0] if waiting else short_id(f"{position}.")
+                message = replace(message, tool_call_id=answered)
+            waiting = [pending for pending in waiting if pending != message.tool_call_id]
+        yield message
 
 
 def _in_order_of_calls(messages: list[Message]) -> list[Message]:
     """Most templates show no ids, so only its place says which call a result answers."""
-    starts = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    starts = [at for at, message in enumerate(messages) if message.role == "assistant"]
     ordered = messages[: starts[0]] if starts else messages
     for start, end in zip(starts, [*starts[1:], len(messages)], strict=False):
         asking, *following = messages[start:end]
         results: dict[str, list[Message]] = {}
         for message in following:
-            if message["role"] == "tool":
-                results.setdefault(message["tool_call_id"], []).append(message)
+            if message.role == "tool":
+                results.setdefault(message.tool_call_id, []).append(message)
         ordered.append(asking)
         placed: set[int] = set()
         skipped: list[Message] = []
-        for call in asking.get("tool_calls", ()):
-            if waiting := results.get(call["id"]):
+        for call in asking.tool_calls:
+            if waiting := results.get(call.id):
                 ordered += [*skipped, waiting.pop(0)]
                 placed.add(id(ordered[-1]))
                 skipped = []
             else:
-                skipped.append({"role": "tool", "tool_call_id": call["id"], "content": _NO_RESULT})
+                skipped.append(Message("tool", _NO_RESULT, tool_call_id=call.id))
         ordered += [message for message in following if id(message) not in placed]
     return ordered

@@ -5,21 +5,23 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable
 
-from llamaloom.chat.messages import Message
+from llamaloom.chat.message_dicts import MessageDict
 
-Count = Callable[[list[Message]], int]
+Count = Callable[[list[MessageDict]], int]
 """The number of tokens in the prompt for a list of messages."""
 
-Strategy = Callable[[list[Message], Count, int], list[Message] | Awaitable[list[Message]]]
+Strategy = Callable[
+    [list[MessageDict], Count, int], list[MessageDict] | Awaitable[list[MessageDict]]
+]
 """Takes the messages, a way to count them and a limit, and returns the messages to go on with."""
 
 
-def is_instruction(message: Message) -> bool:
+def is_instruction(message: MessageDict) -> bool:
     """Whether it is a system message, by either name."""
     return message["role"] in ("system", "developer")
 
 
-def drop_oldest(messages: list[Message], count: Count, limit: int) -> list[Message]:
+def drop_oldest(messages: list[MessageDict], count: Count, limit: int) -> list[MessageDict]:
     """Drop the oldest turns until the rest fills half of the room that turns have.
 
     Whatever stays has to be computed again, so one large step costs far less than a small one
@@ -32,7 +34,7 @@ def drop_oldest(messages: list[Message], count: Count, limit: int) -> list[Messa
     if not starts:
         return messages
 
-    def since(start: int) -> list[Message]:
+    def since(start: int) -> list[MessageDict]:
         return [
             message
             for index, message in enumerate(messages)

@@ -10,8 +10,9 @@ import pytest
 from pydantic import BaseModel, Field
 
 from llamaloom.chat.format import ChatFormat
-from llamaloom.chat.messages import normalize
+from llamaloom.chat.messages import parse_messages
 from llamaloom.chat.templates.detect import Dialect
+from llamaloom.chat.templates.prompt import render_prompt
 from llamaloom.chat.templates.render import CHATML
 from llamaloom.chat.tools.definitions import as_tools
 from llamaloom.chat.tools.families import FAMILIES, GENERIC
@@ -80,7 +81,8 @@ def rendered_calls(vocabulary, name, calls):
     asked = [{"function": {"name": tool, "arguments": arguments}} for tool, arguments in calls]
     history = [{"role": "user", "content": "QUESTION"}, {"role": "assistant", "tool_calls": asked}]
     definitions = [tool.definition() for tool in as_tools(TOOLS).values()]
-    text = dialect.render(normalize(history, None), definitions, {}, add_generation_prompt=False)
+    messages = parse_messages(history, None)
+    text = render_prompt(dialect, messages, definitions, {}, add_generation_prompt=False)
     text = text.rpartition("QUESTION")[2]
     syntax = next(one for one in dialect.family.syntaxes if one.trigger in text)
     last = (syntax.close or syntax.after_arguments[-1:] or "}").strip()

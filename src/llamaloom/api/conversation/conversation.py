@@ -19,7 +19,7 @@ from llamaloom.api.drivers.streams import AsyncStream, Stream
 from llamaloom.api.options import ChatOptions, check_keywords
 from llamaloom.api.requests import Requests
 from llamaloom.api.results import Result
-from llamaloom.chat.messages import Message, as_dicts, with_data_urls
+from llamaloom.chat.message_dicts import MessageDict, as_dicts, with_data_urls
 from llamaloom.chat.overflow import Strategy
 from llamaloom.chat.tools.definitions import as_tools
 from llamaloom.errors import InputError, StateError
@@ -49,11 +49,11 @@ class _Conversation:
         system = given.pop("system", None)
         if not isinstance(system, str | None):
             raise InputError(f"system must be text, not {type(system).__name__}.")
-        self.messages: list[Message] = copy.deepcopy(with_data_urls(as_dicts(messages)))
+        self.messages: list[MessageDict] = copy.deepcopy(with_data_urls(as_dicts(messages)))
         """The history that the model sees, as OpenAI-shaped dicts. Edit it between turns."""
         if system is not None:
             self.messages.insert(0, {"role": "system", "content": system})
-        self.dropped: list[Message] = []
+        self.dropped: list[MessageDict] = []
         """The messages that were taken out to fit the context, oldest first."""
         given["tools"] = list(as_tools(given.get("tools")).values())
         self._defaults = {k: v for k, v in given.items() if k in ChatOptions.__optional_keys__}
@@ -86,7 +86,7 @@ class _Conversation:
             self.messages, self.dropped = yield from loading
 
     def _turn(
-        self, start: Callable[[list[Message]], list[Message]], options: Any, streams: bool
+        self, start: Callable[[list[MessageDict]], list[MessageDict]], options: Any, streams: bool
     ) -> StreamFlow[TurnEvent, Result]:
         merged = check_keywords({**self._defaults, **options}, ChatOptions)
         with self._busy.held():
@@ -169,7 +169,7 @@ class AsyncConversation(_Conversation):
         await run_async(self._load(path, state))
 
 
-def _up_to_question(history: list[Message]) -> list[Message]:
+def _up_to_question(history: list[MessageDict]) -> list[MessageDict]:
     asked = [index for index, message in enumerate(history) if message.get("role") == "user"]
     if not asked:
         raise StateError("There is no user message to answer again.", remedy="Send one first.")

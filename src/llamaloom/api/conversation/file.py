@@ -6,7 +6,8 @@ import json
 from pathlib import Path
 from typing import BinaryIO
 
-from llamaloom.chat.messages import Message, has_images, normalize_message
+from llamaloom.chat.message_dicts import MessageDict, has_images
+from llamaloom.chat.messages import parse_message
 from llamaloom.errors import InputError, StateError
 
 # Version 2 may hold images. A conversation without any is still written as version 1.
@@ -16,7 +17,7 @@ _FORMAT = "llamaloom-conversation"
 _BLOCK = 1 << 16
 
 
-def document(messages: list[Message], dropped: list[Message]) -> bytes:
+def document(messages: list[MessageDict], dropped: list[MessageDict]) -> bytes:
     """The JSON document. What `read` would refuse is refused here."""
     _check(messages, "messages")
     _check(dropped, "dropped")
@@ -28,7 +29,7 @@ def document(messages: list[Message], dropped: list[Message]) -> bytes:
         raise InputError(f"The messages cannot be written as JSON: {error}.") from error
 
 
-def read(file: BinaryIO, path: Path) -> tuple[list[Message], list[Message], bool]:
+def read(file: BinaryIO, path: Path) -> tuple[list[MessageDict], list[MessageDict], bool]:
     """The messages, the dropped messages, and whether `file` now stands at the start of state."""
     text, found = bytearray(), b""
     while not found and (block := file.read(_BLOCK)):
@@ -54,9 +55,9 @@ def read(file: BinaryIO, path: Path) -> tuple[list[Message], list[Message], bool
         raise StateError(f"{path} is damaged: {error}") from error
 
 
-def _check(messages: object, name: str) -> list[Message]:
+def _check(messages: object, name: str) -> list[MessageDict]:
     if not isinstance(messages, list):
         raise InputError(f"{name} must be a list, not {type(messages).__name__}.")
     for index, message in enumerate(messages):
-        normalize_message(message, f"{name}[{index}]")
+        parse_message(message, f"{name}[{index}]")
     return messages

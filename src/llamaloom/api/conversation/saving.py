@@ -13,7 +13,7 @@ from llamaloom.api.conversation import file as conversation_file
 from llamaloom.api.drivers.flow import Blocking, StreamFlow
 from llamaloom.api.parsing import GRAMMAR_KEYWORDS, ChatConfig, RequestConfig, read_job
 from llamaloom.api.requests import PreparedRequest, Requests
-from llamaloom.chat.messages import Message, with_data_urls
+from llamaloom.chat.message_dicts import MessageDict, with_data_urls
 from llamaloom.engine.jobs.generation import GenerationConfig
 from llamaloom.engine.jobs.images import Chunk
 from llamaloom.engine.kv import statefile
@@ -27,8 +27,8 @@ from llamaloom.host.files import PRIVATE, written_atomically
 
 def save(
     path: Path,
-    messages: list[Message],
-    dropped: list[Message],
+    messages: list[MessageDict],
+    dropped: list[MessageDict],
     options: Mapping[str, Any],
     requests: Requests | None,
 ) -> StreamFlow[Any, None]:
@@ -57,7 +57,7 @@ def save(
 
 def load(
     path: Path, options: Mapping[str, Any], requests: Requests | None
-) -> StreamFlow[Any, tuple[list[Message], list[Message]]]:
+) -> StreamFlow[Any, tuple[list[MessageDict], list[MessageDict]]]:
     """The messages and the dropped ones. Any state goes into the cache of `requests`, if given."""
     try:
         with (yield Blocking(lambda: path.open("rb"), discard=lambda file: file.close())) as file:
@@ -91,7 +91,7 @@ def _import(requests: Requests, options: Mapping[str, Any], file: BinaryIO, path
 
 
 def _computed(
-    requests: Requests, messages: list[Message], config: RequestConfig
+    requests: Requests, messages: list[MessageDict], config: RequestConfig
 ) -> StreamFlow[Any, list[int]]:
     """The tokens that the next prompt will start with, after bringing them into the cache."""
     chunks: dict[int, Chunk] = {}
@@ -103,7 +103,7 @@ def _computed(
 
 
 def _next_prefix(
-    requests: Requests, messages: list[Message], config: RequestConfig, chunks: dict[int, Chunk]
+    requests: Requests, messages: list[MessageDict], config: RequestConfig, chunks: dict[int, Chunk]
 ) -> list[int]:
     last = messages[-1]
     if last["role"] in ("user", "tool"):

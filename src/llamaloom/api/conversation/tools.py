@@ -12,7 +12,7 @@ from typing import Any
 
 from llamaloom.api.drivers.flow import Await, Blocking, Flow
 from llamaloom.chat.images import embedded
-from llamaloom.chat.messages import Message
+from llamaloom.chat.message_dicts import MessageDict
 from llamaloom.chat.tools.definitions import Tool
 from llamaloom.events import ToolCall, ToolResultEvent
 from llamaloom.host.images import is_pil
@@ -58,7 +58,7 @@ class ToolRound:
         elif approved:
             yield Await(self._together(approved, contextvars.copy_context()))
 
-    def messages(self) -> list[Message]:
+    def messages(self) -> list[MessageDict]:
         """The results as history."""
         return [
             {

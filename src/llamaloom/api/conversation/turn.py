@@ -13,7 +13,7 @@ from llamaloom.api.drivers.flow import STARTED, Blocking, Emit, Flow, StreamFlow
 from llamaloom.api.parsing import RequestConfig
 from llamaloom.api.requests import PreparedRequest, Requests
 from llamaloom.api.results import Result
-from llamaloom.chat.messages import Message
+from llamaloom.chat.message_dicts import MessageDict
 from llamaloom.chat.overflow import Strategy, drop_oldest, is_instruction
 from llamaloom.chat.tools.definitions import as_tools
 from llamaloom.checks import option
@@ -44,11 +44,11 @@ class Turn:
         self,
         requests: Requests,
         rules: ConversationConfig,
-        messages: list[Message],
+        messages: list[MessageDict],
         config: RequestConfig,
     ) -> None:
         self.messages = messages
-        self.dropped: list[Message] = []
+        self.dropped: list[MessageDict] = []
         self.kept = False
         self._requests = requests
         self._rules = rules
@@ -103,7 +103,7 @@ class Turn:
         """Prepare the reply, first making room for it if need be."""
         requests, config, trim = self._requests, self._config, self._rules.trim
 
-        def count(messages: list[Message]) -> int:
+        def count(messages: list[MessageDict]) -> int:
             return len(requests.chat_tokens(messages, config))
 
         try:
@@ -143,12 +143,12 @@ class Turn:
         return len(self._requests.chat_tokens(fixed, replace(self._config, chat=chat)))
 
     def _record(self, text: str, reasoning: str, calls: tuple[ToolCall, ...]) -> None:
-        message: Message = {"role": "assistant", "content": text}
+        message: MessageDict = {"role": "assistant", "content": text}
         if reasoning:
             message["reasoning_content"] = reasoning
         if self._config.chat.continue_final:
             self._set(continue_final=False)
-            message = self._requests.chat_format.continued(self.messages.pop(), message)
+            message = self._requests.chat_format.continued(self.messages.pop(), text, reasoning)
         if calls:
             message["content"] = message["content"] or None
             message["tool_calls"] = [_as_history(call) for call in calls]
@@ -156,6 +156,6 @@ class Turn:
         self.kept = True
 
 
-def _as_history(call: ToolCall) -> Message:
+def _as_history(call: ToolCall) -> MessageDict:
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
     return {"id": call.id, "type": "function", "function": function}

@@ -1,17 +1,17 @@
-"""Changes to normalised history for templates that cannot show it as it is.
-
-Each function returns new messages and leaves those it was given unchanged.
-"""
+"""Rewrites history for templates that cannot show it as it is."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence, Set
+from dataclasses import replace
 from typing import Any
 
 from llamaloom.chat.images import PLACEHOLDER
-from llamaloom.chat.messages import Message, short_id
+from llamaloom.chat.message_dicts import MessageDict, Role
+from llamaloom.chat.messages import Message, function_of, paragraphs, short_id
 from llamaloom.chat.parsing.reasoning import ReasoningStyle
+from llamaloom.events import ToolCall
 
 _TOOL_INSTRUCTIONS = """\
 You can call these functions:
@@ -25,13 +25,9 @@ Its result comes back in the next message."""
 # Without this, or with results in tags, a small model goes on calling instead of answering.
 _AFTER_RESULTS = "Unless you need more, tell me in plain words what you found."
 _SCHEMA = "Give your answer as JSON that fits this JSON Schema:\n{schema}"
-_OTHER = {"user": "assistant", "assistant": "user"}
+_OTHER: dict[Role, Role] = {"user": "assistant", "assistant": "user"}
 # Mistral's templates refuse an empty message.
 _NO_MESSAGE = "(no message)"
-
-
-def _join(*texts: str) -> str:
-    return "\n\n".join(text for text in texts if text)
 
 
 def with_schema(messages: Sequence[Message], schema: str) -> list[Message]:
@@ -40,9 +36,14 @@ def with_schema(messages: Sequence[Message], schema: str) -> list[Message]:
 
 
 def _with_instruction(messages: Sequence[Message], text: str) -> list[Message]:
-    if messages and messages[0]["role"] == "system":
-        return [{**messages[0], "content": _join(messages[0]["content"], text)}, *messages[1:]]
-    return [{"role": "system", "content": text}, *messages]
+    if messages and messages[0].role == "system":
+        return [replace(messages[0], content=paragraphs(messages[0].content, text)), *messages[1:]]
+    return [Message("system", text), *messages]
+
+
+def uses_tools(messages: Sequence[Message]) -> bool:
+    """Whether `messages` hold a call or a result."""
+    return any(message.role == "tool" or message.tool_calls for message in messages)
 
 
 def fold_system(messages: Sequence[Message], *, keep_first: bool) -> list[Message]:
@@ -50,17 +51,17 @@ def fold_system(messages: Sequence[Message], *, keep_first: bool) -> list[Messag
     result: list[Message] = []
     held = ""
     for position, message in enumerate(messages):
-        if message["role"] == "system" and (position > 0 or not keep_first):
-            held = _join(held, message["content"])
-        elif message["role"] == "user":
-            result.append({**message, "content": _join(held, message["content"])})
+        if message.role == "system" and (position > 0 or not keep_first):
+            held = paragraphs(held, message.content)
+        elif message.role == "user" and held:
+            result.append(replace(message, content=paragraphs(held, message.content)))
             held = ""
         else:
             result.append(message)
-    if held and result and result[-1]["role"] == "user":
-        result[-1] = {**result[-1], "content": _join(result[-1]["content"], held)}
+    if held and result and result[-1].role == "user":
+        result[-1] = replace(result[-1], content=paragraphs(result[-1].content, held))
     elif held:
-        result.append({"role": "user", "content": held})
+        result.append(Message("user", held))
     return result
 
 
@@ -70,77 +71,77 @@ def take_turns(messages: Sequence[Message]) -> list[Message]:
     Rounds of calls do not count as the assistant's turn, as in Mistral's templates.
     """
     result: list[Message] = []
-    spoke = "assistant"
+    spoke: Role = "assistant"
     for message in messages:
-        role, last = message["role"], result[-1] if result else {}
-        if role in ("user", "assistant") and last.get("role") == role and "tool_calls" not in last:
-            result.pop()
-            message = {**last, **message, "content": _join(last["content"], message["content"])}
+        role = message.role
+        if role in _OTHER and result and result[-1].role == role and not result[-1].tool_calls:
+            message = _merged(result.pop(), message)
             spoke = _OTHER[role]
         if role in _OTHER and role == spoke:
             spoke = _OTHER[role]
-            result.append({"role": spoke, "content": _NO_MESSAGE})
-        if role in _OTHER and "tool_calls" not in message:
+            result.append(Message(spoke, _NO_MESSAGE))
+        if role in _OTHER and not message.tool_calls:
             spoke = role
         result.append(message)
     return result
 
 
-def content_as_parts(messages: Sequence[Mapping[str, Any]], roles: Set[str]) -> list[Message]:
-    """Turn the content of the messages of `roles` into a list of one text part."""
-    return [
-        {**message, "content": [{"type": "text", "text": message["content"]}]}
-        if message["role"] in roles
-        else dict(message)
-        for message in messages
-    ]
+def _merged(first: Message, second: Message) -> Message:
+    return replace(
+        second,
+        content=paragraphs(first.content, second.content),
+        reasoning=first.reasoning if second.reasoning is None else second.reasoning,
+        extra={**first.extra, **second.extra},
+    )
 
 
-def images_as_parts(messages: Sequence[Message]) -> list[Message]:
-    """Give each of the users' images a part, with its placeholder in a text part behind it."""
+def for_jinja(
+    messages: Sequence[Message], roles_with_parts: Set[Role], *, image_parts: bool = False
+) -> list[MessageDict]:
+    """The dicts that a template gets. For `roles_with_parts`, content is a list of one text part.
 
-    def parts(text: str) -> list[dict[str, str]]:
-        found: list[dict[str, str]] = []
-        for piece in filter(None, PLACEHOLDER.split(text)):
-            found += [{"type": "image"}] if PLACEHOLDER.fullmatch(piece) else []
-            found.append({"type": "text", "text": piece})
-        return found
-
-    result = list(messages)
-    for position, message in enumerate(messages):
-        content = message["content"]
-        text = content if isinstance(content, str) else content[0]["text"]
-        if message["role"] == "user" and PLACEHOLDER.search(text):
-            result[position] = {**message, "content": parts(text)}
-    return result
+    With `image_parts`, each of a user's images gets a part, followed by its placeholder as text.
+    """
+    dicts = [message.as_dict() for message in messages]
+    for message, shown in zip(messages, dicts, strict=True):
+        if image_parts and message.role == "user" and PLACEHOLDER.search(message.content):
+            shown["content"] = _with_image_parts(message.content)
+        elif message.role in roles_with_parts:
+            shown["content"] = [{"type": "text", "text": message.content}]
+    return dicts
 
 
-def shorten_ids(messages: Sequence[Message]) -> list[Message]:
+def _with_image_parts(content: str) -> list[dict[str, str]]:
+    parts = []
+    for text in filter(None, PLACEHOLDER.split(content)):
+        if PLACEHOLDER.fullmatch(text):
+            parts.append({"type": "image"})
+        parts.append({"type": "text", "text": text})
+    return parts
+
+
+def shorten_ids(message: Message) -> Message:
     """Replace the ids of calls and results with `short_id`s."""
-    result = [dict(message) for message in messages]
-    for message in result:
-        if message["role"] == "tool":
-            message["tool_call_id"] = short_id(message["tool_call_id"])
-        if calls := message.get("tool_calls"):
-            message["tool_calls"] = [{**call, "id": short_id(call["id"])} for call in calls]
-    return result
+    if message.role == "tool":
+        return replace(message, tool_call_id=short_id(message.tool_call_id))
+    if not message.tool_calls:
+        return message
+    calls = (replace(call, id=short_id(call.id)) for call in message.tool_calls)
+    return replace(message, tool_calls=tuple(calls))
 
 
-def nested_as_json(messages: Sequence[Message]) -> list[Message]:
+def nested_as_json(message: Message) -> Message:
     """Replace each argument that is a list, an object or null with its JSON text."""
 
-    def flattened(function: Mapping[str, Any]) -> dict[str, Any]:
+    def flattened(call: ToolCall) -> ToolCall:
         arguments = {
             name: _dump(value) if isinstance(value, list | dict | None) else value
-            for name, value in function["arguments"].items()
+            for name, value in call.arguments.items()
         }
-        return {**function, "arguments": arguments}
+        return replace(call, arguments=arguments)
 
-    result = [dict(message) for message in messages]
-    for message in result:
-        if calls := message.get("tool_calls"):
-            message["tool_calls"] = [{**c, "function": flattened(c["function"])} for c in calls]
-    return result
+    calls = tuple(map(flattened, message.tool_calls))
+    return replace(message, tool_calls=calls) if calls else message
 
 
 def separate_calls(messages: Sequence[Message]) -> list[Message]:
@@ -148,15 +149,15 @@ def separate_calls(messages: Sequence[Message]) -> list[Message]:
     result: list[Message] = []
     later: dict[str, Message] = {}
     for message in messages:
-        if message["role"] != "tool":
+        if message.role != "tool":
             result += later.values()
             later = {}
-        elif message["tool_call_id"] in later:
-            result.append(later.pop(message["tool_call_id"]))
-        if calls := message.get("tool_calls"):
-            single = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
-            single[0] = {**message, "tool_calls": calls[:1]}
-            later = {call["id"]: one for call, one in zip(calls, single, strict=True)}
+        elif message.tool_call_id in later:
+            result.append(later.pop(message.tool_call_id))
+        if calls := message.tool_calls:
+            single = [replace(message, tool_calls=calls[:1])]
+            single += [Message("assistant", tool_calls=(call,)) for call in calls[1:]]
+            later = {call.id: one for call, one in zip(calls, single, strict=True)}
             if len(later) < len(calls):
                 result += single
                 later = {}
@@ -165,24 +166,21 @@ def separate_calls(messages: Sequence[Message]) -> list[Message]:
     return result + list(later.values())
 
 
-def reasoning_as_thinking(messages: Sequence[Message]) -> list[Message]:
-    """Move reasoning to `thinking`, where gpt-oss's template looks for it."""
-    result = [dict(message) for message in messages]
-    for message in result:
-        if thought := message.get("reasoning_content"):
-            message["thinking"] = thought
-            if "tool_calls" in message:
-                # The template refuses a call that comes with both.
-                message.update(thinking=_join(thought, message["content"]), content="")
-    return result
+def reasoning_as_thinking(message: Message) -> Message:
+    """Copy reasoning to `thinking`, where gpt-oss's template looks for it."""
+    if not message.reasoning:
+        return message
+    thinking, content = message.reasoning, message.content
+    if message.tool_calls:
+        # The template refuses a call that comes with both.
+        thinking, content = paragraphs(thinking, content), ""
+    return replace(message, content=content, extra={**message.extra, "thinking": thinking})
 
 
-def with_reasoning(messages: Sequence[Message]) -> list[Message]:
-    """Give empty reasoning to each assistant message that has none."""
-    return [
-        {"reasoning_content": "", **message} if message["role"] == "assistant" else message
-        for message in messages
-    ]
+def with_reasoning(message: Message) -> Message:
+    """Give empty reasoning to an assistant message that has none."""
+    lacks = message.role == "assistant" and message.reasoning is None
+    return replace(message, reasoning="") if lacks else message
 
 
 def spell_out_tools(
@@ -193,23 +191,23 @@ def spell_out_tools(
     names: dict[str, str] = {}
     after_result = False
     for message, following in zip(messages, [*messages[1:], None], strict=True):
-        plain = {key: value for key, value in message.items() if key != "tool_calls"}
-        if calls := message.get("tool_calls"):
-            blocks = [f"<tool_call>\n{_dump(call['function'])}\n</tool_call>" for call in calls]
-            plain["content"] = "\n".join(filter(None, [message["content"], *blocks]))
-            names = {call["id"]: call["function"]["name"] for call in calls}
-        elif message["role"] == "tool":
-            name = names.get(message["tool_call_id"], "The function")
-            text = f"{name} returned: {message['content']}"
-            if following is None or following["role"] not in ("tool", "user"):
-                text = _join(text, _AFTER_RESULTS)
-            plain = {"role": "user", "content": text}
-        if after_result and plain["role"] == "user":
+        plain = message
+        if calls := message.tool_calls:
+            blocks = [f"<tool_call>\n{_dump(function_of(call))}\n</tool_call>" for call in calls]
+            text = "\n".join(filter(None, [message.content, *blocks]))
+            plain = replace(message, content=text, tool_calls=())
+            names = {call.id: call.name for call in calls}
+        elif message.role == "tool":
+            text = f"{names.get(message.tool_call_id, 'The function')} returned: {message.content}"
+            if following is None or following.role not in ("tool", "user"):
+                text = paragraphs(text, _AFTER_RESULTS)
+            plain = Message("user", text)
+        if after_result and plain.role == "user":
             # Many templates insist that user and assistant take turns.
-            result[-1]["content"] += "\n\n" + plain["content"]
+            result[-1] = replace(result[-1], content=f"{result[-1].content}\n\n{plain.content}")
         else:
             result.append(plain)
-        after_result = message["role"] == "tool"
+        after_result = message.role == "tool"
     if tools:
         listed = "\n".join(_dump(tool["function"]) for tool in tools)
         return _with_instruction(result, _TOOL_INSTRUCTIONS.format(tools=listed))
@@ -220,14 +218,11 @@ def _dump(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def split_reasoning(messages: Sequence[Message], style: ReasoningStyle) -> list[Message]:
-    """Move reasoning that was left in an assistant's content to `reasoning_content`."""
-    result = list(messages)
-    for position, message in enumerate(messages):
-        content = message["content"].lstrip()
-        if message["role"] == "assistant" and content.startswith(style.open):
-            thought, closed, answer = content[len(style.open) :].partition(style.close)
-            if closed:
-                parts = {"reasoning_content": thought.strip(), "content": answer.lstrip("\n")}
-                result[position] = {**message, **parts}
-    return result
+def split_reasoning(message: Message, style: ReasoningStyle) -> Message:
+    """Move reasoning that was left in an assistant's content to `reasoning`."""
+    content = message.content.lstrip()
+    if message.role == "assistant" and content.startswith(style.open):
+        thought, closed, answer = content[len(style.open) :].partition(style.close)
+        if closed:
+            return replace(message, reasoning=thought.strip(), content=answer.lstrip("\n"))
+    return message

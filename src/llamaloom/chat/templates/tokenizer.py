@@ -9,19 +9,22 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from llamaloom.chat.images import PLACEHOLDER
+from llamaloom.chat.messages import Message
 from llamaloom.chat.templates.markers import Markers
 from llamaloom.chat.templates.token_cache import RecentPrompts
 from llamaloom.engine.kv.media import has_media
 from llamaloom.errors import InputError
+from llamaloom.events import ToolCall
 from llamaloom.native.projector import Place
 from llamaloom.vocabulary import Vocabulary
 
 # Rare ideographs: `repr`, `upper` and `trim` all leave them as they are.
 _STAND_INS = range(0x20000, 0x2A6D0)
+_RECORDS = (Message, ToolCall)
 
 _Images = Mapping[str, Callable[[Place], list[int]]]
 
@@ -52,7 +55,7 @@ class PromptTokenizer:
             tokens = _around(images, text, lambda part: self._recent.tokenize(part, salt))
             return text, self._with_one_bos(tokens)
 
-        joined = "\0".join(_strings(content))
+        joined = "\0".join(_strings([content]))
         guards = set(self._markers.guards.findall(joined))
         if not guards:
             return trusted(render(content))
@@ -161,25 +164,30 @@ def _unused(text: str) -> Iterator[str]:
     raise InputError("The messages use every character from U+20000 to U+2A6CF. Leave some out.")
 
 
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _strings(key)
-            yield from _strings(item)
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _strings(item)
+def _strings(values: Iterable[Any]) -> Iterator[str]:
+    """Every string among `values`, at any depth."""
+    for value in values:
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, _RECORDS):
+            yield from _strings(filter(None, vars(value).values()))
+        elif isinstance(value, list | tuple):
+            yield from _strings(value)
+        elif isinstance(value, Mapping):
+            yield from _strings(value.items())
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return change(value)
+    if isinstance(value, _RECORDS):
+        fields = {name: item and _map_strings(item, change) for name, item in vars(value).items()}
+        return type(value)(**fields)
     if isinstance(value, Mapping):
         return {
             _map_strings(key, change): _map_strings(item, change) for key, item in value.items()
         }
     if isinstance(value, list | tuple):
-        return [_map_strings(item, change) for item in value]
+        items = [_map_strings(item, change) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
     return value

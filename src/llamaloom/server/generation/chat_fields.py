@@ -11,7 +11,7 @@ from pydantic import Field
 from pydantic_core import to_json
 
 from llamaloom.chat.images import LEFT_OUT, is_image_part
-from llamaloom.chat.messages import is_content
+from llamaloom.chat.message_dicts import is_content
 from llamaloom.server.generation.sampling_fields import SamplingBody
 from llamaloom.server.http.bodies import check_count, check_length, check_schema
 from llamaloom.server.http.errors import Refusal

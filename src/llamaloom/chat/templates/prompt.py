@@ -1,0 +1,95 @@
+"""Renders a prompt, adapting the history and the tools to what the template can show."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from llamaloom.chat.images import PLACEHOLDER
+from llamaloom.chat.messages import Message
+from llamaloom.chat.parsing.reasoning import HARMONY
+from llamaloom.chat.templates import history
+from llamaloom.chat.templates.detect import Dialect
+from llamaloom.chat.tools import prompt_schemas
+from llamaloom.chat.tools.families import GENERIC
+from llamaloom.errors import InputError
+
+_Tools = Sequence[Mapping[str, Any]]
+
+
+def render_prompt(
+    dialect: Dialect,
+    messages: list[Message],
+    tools: _Tools,
+    options: Mapping[str, Any],
+    *,
+    add_generation_prompt: bool = True,
+) -> str:
+    """The text of the prompt. If the template refuses every attempt, the first error is raised."""
+    if tools or history.uses_tools(messages):
+        family = dialect.family
+        if family is GENERIC:
+            messages, tools = history.spell_out_tools(messages, tools), ()
+        if family.short_ids:
+            messages = list(map(history.shorten_ids, messages))
+        if family.prints_python:
+            messages = list(map(history.nested_as_json, messages))
+        if not family.parallel:
+            messages = history.separate_calls(messages)
+    if dialect.style is HARMONY:
+        messages = list(map(history.reasoning_as_thinking, messages))
+    if dialect.demands_reasoning:
+        messages = list(map(history.with_reasoning, messages))
+    systems = [index for index, message in enumerate(messages) if message.role == "system"]
+    if systems and not dialect.shows_first_system:
+        messages = history.fold_system(messages, keep_first=False)
+    elif any(systems) and not dialect.shows_later_system:
+        messages = history.fold_system(messages, keep_first=True)
+    failures = []
+    for shown, definitions, variables in _attempts(dialect, messages, tools, options):
+        render = partial(
+            dialect.template.render,
+            tools=definitions or dialect.no_tools,
+            add_generation_prompt=add_generation_prompt,
+            options=variables,
+        )
+        try:
+            return _with_images(dialect, shown, render)
+        except InputError as error:
+            failures.append(error)
+    raise failures[0]
+
+
+def _with_images(dialect: Dialect, messages: list[Message], render: Callable[[Any], str]) -> str:
+    """Render with image parts, since a template may lay out such a message differently.
+
+    The template's own mark for an image is then removed, because the projector supplies one.
+    """
+    roles = dialect.roles_with_parts
+    count = sum(len(PLACEHOLDER.findall(m.content)) for m in messages if m.role == "user")
+    if count and dialect.image_mark:
+        mark = re.compile(f"{re.escape(dialect.image_mark)}(?={PLACEHOLDER.pattern})")
+        text, found = mark.subn("", render(history.for_jinja(messages, roles, image_parts=True)))
+        if found == count:
+            return text
+    return render(history.for_jinja(messages, roles))
+
+
+def _attempts(
+    dialect: Dialect, messages: list[Message], tools: _Tools, options: Mapping[str, Any]
+) -> Iterator[tuple[list[Message], _Tools, Mapping[str, Any]]]:
+    """What to render: first as it is, then in the forms that a stricter template may take."""
+    if tools and not dialect.shows_definitions:
+        tools = [prompt_schemas.changed(tool, prompt_schemas.flattened) for tool in tools]
+    # A level of effort is a hint, and some templates raise on one that they do not know.
+    plain = {name: value for name, value in options.items() if name != "reasoning_effort"}
+    for change in prompt_schemas.FORMS if tools else prompt_schemas.FORMS[:1]:
+        shown = [prompt_schemas.changed(tool, change) for tool in tools]
+        if tools and not dialect.shows_any_name:
+            shown = [prompt_schemas.changed(tool, prompt_schemas.names_apart) for tool in shown]
+        for variables in [options] if plain == options else [options, plain]:
+            yield messages, shown, variables
+            if (alternating := history.take_turns(messages)) != messages:
+                yield alternating, shown, variables
