@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Callable
+from functools import lru_cache, partial
 from itertools import takewhile
 
 from llamaloom.errors import GrammarError
@@ -15,8 +17,6 @@ class TokenIndex:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
-        self._containing: dict[bytes, list[int]] = {}
-        self._controls: dict[str, list[str]] = {}
 
     @cached_property
     def _ids(self) -> dict[bytes, list[int]]:
@@ -31,15 +31,16 @@ class TokenIndex:
     def _sorted(self) -> list[bytes]:
         return sorted(self._ids)
 
-    def controls_in(self, text: str) -> list[str]:
-        """The control tokens that occur in `text`, longest first."""
-        found = self._controls.get(text)
-        if found is None:
-            controls = (name for name in self.vocabulary.control_tokens if name and name in text)
-            found = sorted(controls, key=len, reverse=True)
-            if len(self._controls) < 4096:
-                self._controls[text] = found
-        return found
+    # The caches wrap plain functions: a cached method would form a cycle that holds the model.
+    @cached_property
+    def controls_in(self) -> Callable[[str], list[str]]:
+        """Gives the control tokens that occur in a text, longest first."""
+        return lru_cache(4096)(partial(_controls_in, self.vocabulary))
+
+    @cached_property
+    def containing(self) -> Callable[[bytes], list[int]]:
+        """Gives the tokens whose bytes contain the given ones."""
+        return lru_cache(4096)(partial(_containing, self._ids))
 
     def exactly(self, piece: bytes) -> list[int]:
         """The tokens that stand for `piece`."""
@@ -51,15 +52,6 @@ class TokenIndex:
         later = (pieces[index] for index in range(bisect_left(pieces, start), len(pieces)))
         found = takewhile(lambda piece: piece.startswith(start), later)
         return [token for piece in found for token in self._ids[piece]]
-
-    def containing(self, part: bytes) -> list[int]:
-        """The tokens whose bytes contain `part`."""
-        found = self._containing.get(part)
-        if found is None:
-            found = [token for piece in self._sorted if part in piece for token in self._ids[piece]]
-            if len(self._containing) < 4096:
-                self._containing[part] = found
-        return found
 
     def spell(self, text: bytes, *, longest: int = 64) -> list[int]:
         """Tokens that join to `text`, each as long as it can be up to `longest` bytes."""
@@ -73,3 +65,12 @@ class TokenIndex:
             tokens.append(self._ids[text[:size]][-1])
             text = text[size:]
         return tokens
+
+
+def _controls_in(vocabulary: Vocabulary, text: str) -> list[str]:
+    controls = (name for name in vocabulary.control_tokens if name and name in text)
+    return sorted(controls, key=len, reverse=True)
+
+
+def _containing(ids: dict[bytes, list[int]], part: bytes) -> list[int]:
+    return [token for piece, tokens in ids.items() if part in piece for token in tokens]

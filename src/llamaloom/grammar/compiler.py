@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections import OrderedDict
 from typing import TYPE_CHECKING
 
 import numpy as np
+from cachetools import LRUCache
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
@@ -128,7 +128,7 @@ class _Programs:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._tokenizer: Tokenizer | None = None
-        self._programs: OrderedDict[str, Program] = OrderedDict()
+        self._programs: LRUCache[str, Program] = LRUCache(CACHED_PROGRAMS)
 
     def get(self, source: str, vocabulary: Vocabulary) -> Program:
         with self._lock:
@@ -136,9 +136,6 @@ class _Programs:
                 self._tokenizer = Tokenizer(vocabulary)
             if source not in self._programs:
                 self._programs[source] = Program(source, self._tokenizer)
-            self._programs.move_to_end(source)
-            if len(self._programs) > CACHED_PROGRAMS:
-                self._programs.popitem(last=False)
             return self._programs[source]
 
 

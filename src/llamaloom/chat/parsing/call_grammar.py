@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import json
+import threading
 from weakref import WeakKeyDictionary
+
+from cachetools import LRUCache
 
 from llamaloom.chat.parsing.reply_shape import ReplyShape
 from llamaloom.chat.token_index import TokenIndex
@@ -16,30 +19,35 @@ from llamaloom.grammar.limits import MAX_SOURCE, check_text
 MAX_CALLS = 32
 """In one reply. A small model can otherwise repeat a call until the context is full."""
 
-_REMEMBERED = 32
-# An agent sends its tools again at every turn. With each text are the tools that it gave up on.
-_written: WeakKeyDictionary[TokenIndex, dict[object, tuple[str, list[str]]]] = WeakKeyDictionary()
+# An agent sends its tools again at every turn, so each vocabulary keeps its recent grammars,
+# each with the names of the tools whose values it could not constrain.
+_CACHED_GRAMMARS = 32
+_caches: WeakKeyDictionary[TokenIndex, LRUCache[object, tuple[str, list[str]]]] = (
+    WeakKeyDictionary()
+)
+_lock = threading.Lock()
 
 
-def call_grammar(shape: ReplyShape, pieces: TokenIndex) -> str:
+def call_grammar(shape: ReplyShape, token_index: TokenIndex) -> str:
     """Lark text for everything from the trigger of the first call to the end of the reply."""
     tools = [(name, tool.parameters, tool.strict) for name, tool in shape.tools.items()]
     key = (shape.family.name, shape.parallel, json.dumps(tools))
-    known = _written.setdefault(pieces, {})
-    if found := known.get(key):
+    with _lock:
+        cache = _caches.setdefault(token_index, LRUCache(_CACHED_GRAMMARS))
+        found = cache.get(key)
+    if found:
         for name in found[1]:
             shape.tools[name].give_up_values()
         return found[0]
     given_up: list[str] = []
-    text = _write(shape, pieces, given_up)
-    if len(known) >= _REMEMBERED:
-        known.clear()
-    known[key] = text, given_up
+    text = _write(shape, token_index, given_up)
+    with _lock:
+        cache[key] = text, given_up
     return text
 
 
-def _write(shape: ReplyShape, pieces: TokenIndex, given_up: list[str]) -> str:
-    rules = Rules(pieces)
+def _write(shape: ReplyShape, token_index: TokenIndex, given_up: list[str]) -> str:
+    rules = Rules(token_index)
     arguments = {
         name: _arguments(tool, shape, rules, given_up) for name, tool in shape.tools.items()
     }

@@ -95,16 +95,16 @@ class ReplyConstraint:
         return [state for state in states if isinstance(state, RequestState)]
 
 
-def may_start_with_newline(answer: GrammarState, pieces: TokenIndex) -> bool:
+def may_start_with_newline(answer: GrammarState, token_index: TokenIndex) -> bool:
     """Whether a newline after the reasoning could be part of the answer."""
-    return any(map(answer.allows, pieces.exactly(b"\n")))
+    return any(map(answer.allows, token_index.exactly(b"\n")))
 
 
 def reply_constraint(
     shape: ReplyShape,
     answer: GrammarState | None,
     budget: int | None,
-    pieces: TokenIndex,
+    token_index: TokenIndex,
     *,
     special: bool,
 ) -> Constraint | None:
@@ -116,11 +116,11 @@ def reply_constraint(
         return None
     calls = None
     if shape.tools and shape.choice != "none":
-        calls = start_request(Grammar(call_grammar(shape, pieces)), pieces.vocabulary)
+        calls = start_request(Grammar(call_grammar(shape, token_index)), token_index.vocabulary)
     # Built here so that the engine's thread never has to index the vocabulary.
     for marker in [*shape.triggers, *shape.markers[:2]]:
-        pieces.containing(marker.encode() or b"\n")
-    return ReplyConstraint(_Plan(shape, calls, answer, budget, pieces, special).start(), calls)
+        token_index.containing(marker.encode() or b"\n")
+    return ReplyConstraint(_Plan(shape, calls, answer, budget, token_index, special).start(), calls)
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class _Plan:
     calls: GrammarState | None
     answer: GrammarState | None
     budget: int | None
-    pieces: TokenIndex
+    token_index: TokenIndex
     special: bool
 
     @property
@@ -147,17 +147,19 @@ class _Plan:
             return reason()
         if self._free:
             return self._text({style.open.encode(): reason})
-        return [Fixed(self.pieces, (style.open.encode(),), reason), *self._body()]
+        return [Fixed(self.token_index, (style.open.encode(),), reason), *self._body()]
 
     def _reasoning(self, close: bytes) -> list[Stage]:
         triggers = {close: self._after_reasoning}
-        stage = Free(self.pieces, self.special, triggers, may_end=self._free, budget=self.budget)
+        stage = Free(
+            self.token_index, self.special, triggers, may_end=self._free, budget=self.budget
+        )
         return stage.within_budget()
 
     def _after_reasoning(self) -> list[Stage]:
         if self._free or not self.shape.skips_gap:
             return self._body()
-        return [Fixed(self.pieces, (b"\n", b"\n\n"), self._body), *self._body()]
+        return [Fixed(self.token_index, (b"\n", b"\n\n"), self._body), *self._body()]
 
     def _body(self) -> list[Stage]:
         if self._free:
@@ -166,7 +168,10 @@ class _Plan:
         if self.shape.choice == "required":
             return stages
         if self.shape.answer_open:
-            return [*stages, Fixed(self.pieces, (self.shape.answer_open.encode(),), self._answer)]
+            return [
+                *stages,
+                Fixed(self.token_index, (self.shape.answer_open.encode(),), self._answer),
+            ]
         return stages + self._answer() + (self._redirect() if stages else [])
 
     def _redirect(self) -> list[Stage]:
@@ -176,7 +181,9 @@ class _Plan:
         """
         if self.answer is None or not self.shape.after_results:
             return []
-        openings = (token for mark in (b"{", b"[", b'"') for token in self.pieces.exactly(mark))
+        openings = (
+            token for mark in (b"{", b"[", b'"') for token in self.token_index.exactly(mark)
+        )
         first = self.answer.forced() or list(filter(self.answer.allows, openings))
         return [Redirect(token) for token in first[:1]]
 
@@ -189,10 +196,10 @@ class _Plan:
             for trigger in map(str.encode, self.shape.triggers)
         }
         if self.shape.family.only_at_start:
-            return [Free(self.pieces, self.special, {}, {**at_start, **triggers})]
-        return [Free(self.pieces, self.special, triggers, at_start)]
+            return [Free(self.token_index, self.special, {}, {**at_start, **triggers})]
+        return [Free(self.token_index, self.special, triggers, at_start)]
 
     def _call(self, trigger: bytes) -> list[Stage]:
         if self.calls is None:
             return []
-        return follow([Enforced(self.calls.copy())], self.pieces.spell(trigger))
+        return follow([Enforced(self.calls.copy())], self.token_index.spell(trigger))

@@ -52,7 +52,7 @@ class Enforced:
 class Fixed:
     """One of `options`. Once it is written, it rules out the stages that ran beside it."""
 
-    pieces: TokenIndex
+    token_index: TokenIndex
     options: tuple[bytes, ...]
     then: Next
 
@@ -60,14 +60,14 @@ class Fixed:
         return bool(self.left_after(token))
 
     def mask(self) -> Mask:
-        mask = np.zeros(self.pieces.vocabulary.size, dtype=np.bool_)
+        mask = np.zeros(self.token_index.vocabulary.size, dtype=np.bool_)
         for option in self.options:
             for size in range(len(option)):
-                mask[self.pieces.exactly(option[: size + 1])] = True
+                mask[self.token_index.exactly(option[: size + 1])] = True
         return mask
 
     def forced(self) -> list[int]:
-        return self.pieces.spell(self.options[0]) if len(self.options) == 1 else []
+        return self.token_index.spell(self.options[0]) if len(self.options) == 1 else []
 
     def after(self, token: int) -> list[Stage]:
         left = self.left_after(token)
@@ -77,8 +77,8 @@ class Fixed:
 
     def left_after(self, token: int) -> list[bytes]:
         """What remains of the options that start with `token`."""
-        piece = self.pieces.vocabulary.piece(token, special=True)
-        if token not in self.pieces.exactly(piece):
+        piece = self.token_index.vocabulary.piece(token, special=True)
+        if token not in self.token_index.exactly(piece):
             return []
         return [option[len(piece) :] for option in self.options if option.startswith(piece)]
 
@@ -87,7 +87,7 @@ class Fixed:
 class Free:
     """Any text, up to a trigger. A trigger that leads to no stage is banned."""
 
-    pieces: TokenIndex
+    token_index: TokenIndex
     special: bool
     anywhere: Mapping[bytes, Next]
     at_start: Mapping[bytes, Next] = field(default_factory=dict)
@@ -108,10 +108,12 @@ class Free:
         state = (longest, bool(self.at_start))
         if state not in self._masks:
             # Only a token that completes a trigger, or ends the reply, can be wrong here.
-            risky = set(self.pieces.vocabulary.end_tokens)
-            risky.update(*(self.pieces.containing(trigger) for trigger in triggers))
-            risky.update(*(self.pieces.starting_with(trigger[size:]) for trigger, size in begun))
-            mask = np.ones(self.pieces.vocabulary.size, dtype=np.bool_)
+            risky = set(self.token_index.vocabulary.end_tokens)
+            risky.update(*(self.token_index.containing(trigger) for trigger in triggers))
+            risky.update(
+                *(self.token_index.starting_with(trigger[size:]) for trigger, size in begun)
+            )
+            mask = np.ones(self.token_index.vocabulary.size, dtype=np.bool_)
             mask[[token for token in risky if not self.allows(token)]] = False
             mask.flags.writeable = False
             self._masks[state] = None if mask.all() else mask
@@ -121,9 +123,9 @@ class Free:
         return []
 
     def after(self, token: int) -> list[Stage]:
-        if token in self.pieces.vocabulary.end_tokens:
+        if token in self.token_index.vocabulary.end_tokens:
             return [self] if self.may_end else []
-        text = self.tail + self.pieces.vocabulary.piece(token, special=self.special)
+        text = self.tail + self.token_index.vocabulary.piece(token, special=self.special)
         start = text.lstrip(_SPACE)
         hits = [
             (at, trigger, then)
@@ -137,7 +139,7 @@ class Free:
         ]
         if hits:
             at, trigger, then = min(hits, key=lambda hit: hit[0])
-            return follow(then(), self.pieces.spell(text[at + len(trigger) :], longest=1))
+            return follow(then(), self.token_index.spell(text[at + len(trigger) :], longest=1))
         possible = any(trigger.startswith(start) for trigger in self.at_start)
         kept = max(map(len, [*self.anywhere, *self.at_start]), default=4)
         return replace(
@@ -154,7 +156,9 @@ class Free:
         if self.budget > -3 and codecs.utf_8_decode(self.tail, "ignore")[1] < len(self.tail):
             return [self]
         ((trigger, then),) = self.anywhere.items()
-        return [Fixed(self.pieces, (trigger[max(self._overlaps(trigger), default=0) :],), then)]
+        return [
+            Fixed(self.token_index, (trigger[max(self._overlaps(trigger), default=0) :],), then)
+        ]
 
     def _overlaps(self, trigger: bytes) -> list[int]:
         return [size for size in range(1, len(trigger)) if self.tail.endswith(trigger[:size])]

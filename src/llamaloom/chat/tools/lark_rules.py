@@ -11,8 +11,8 @@ from llamaloom.grammar.lark import literal
 class Rules:
     """A grammar being written. Methods return expressions for use in later rules."""
 
-    def __init__(self, pieces: TokenIndex) -> None:
-        self._pieces = pieces
+    def __init__(self, token_index: TokenIndex) -> None:
+        self._token_index = token_index
         self._bodies: dict[str, str] = {}
         self._heads: dict[str, str] = {}
         self._names: dict[str, str] = {}
@@ -38,7 +38,7 @@ class Rules:
 
     def text(self, text: str) -> str:
         """Exactly `text`, with control tokens where it spells them."""
-        controls = self._pieces.vocabulary.control_tokens
+        controls = self._token_index.vocabulary.control_tokens
         parts = [
             f"<[{controls[part]}]>" if index % 2 else literal(part)
             for index, part in enumerate(self._split(text))
@@ -62,5 +62,5 @@ class Rules:
         return "\n".join([f"start: {start}", *rules])
 
     def _split(self, text: str) -> list[str]:
-        controls = self._pieces.controls_in(text)
+        controls = self._token_index.controls_in(text)
         return re.split(f"({'|'.join(map(re.escape, controls))})", text) if controls else [text]
