@@ -5,6 +5,7 @@ import typing
 import uuid
 from dataclasses import dataclass, field
 from decimal import Decimal
+from pathlib import Path
 from typing import Annotated, Literal
 
 import pytest
@@ -166,3 +167,11 @@ def test_a_grammar_survives_pickling(grammar):
     copy = pickle.loads(pickle.dumps(grammar))
     assert copy == grammar and hash(copy) == hash(grammar)
     assert copy.value('{"x":1}') == grammar.value('{"x":1}')
+
+
+def test_grammars_pickled_by_the_first_release_still_load():
+    # Made at commit ac7225a, from `list[int]`, `{"type": "integer"}` and the regex below.
+    typed, plain, regex = pickle.loads(Path(__file__).with_name("version-1.pickle").read_bytes())
+    assert (typed.value("[1,2]"), plain.value("3"), regex.value("ab")) == ([1, 2], 3, "ab")
+    assert matches(typed, "[1,2]") and not matches(typed, '["a"]')
+    assert regex == Grammar.regex("[a-z]+")

@@ -108,6 +108,23 @@ ENFORCED = {
         ["[1,2]", '["a"]'],
         ["[]", '[1,"a"]'],
     ),
+    "oneOf with many tags": (
+        {"oneOf": [record(kind={"const": n}, **{f"p{n}": INTEGER}) for n in range(60)]},
+        ['{"kind":59,"p59":1}'],
+        ['{"kind":59,"p0":1}'],
+    ),
+    "oneOf of recursive references": (
+        ref("filter")
+        | {
+            "$defs": {
+                "filter": {"oneOf": [ref("all"), ref("any"), record(field=INTEGER)]},
+                "all": record(all={"type": "array", "items": ref("filter")}),
+                "any": record(any={"type": "array", "items": ref("filter")}),
+            }
+        },
+        ['{"all":[{"any":[]},{"field":1}]}'],
+        ['{"all":[],"any":[]}'],
+    ),
     "dependentRequired": (
         record("card", "address", card=INTEGER, address=record(zip=INTEGER))
         | {"dependentRequired": {"card": ["address"]}},

@@ -1,4 +1,4 @@
-"""Multiplies out the subschemas that describe the same value, and tells what they list."""
+"""Expands a schema into its alternatives, called cases: its disjunctive normal form."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Cases:
             raise TooManyCases
 
     def of(self, node: Any, path: str, depth: int = 0) -> list[Case]:
-        """Whatever fits `node` fits one of these."""
+        """The cases of `node`. Every value that fits it fits one of them."""
         self._steps += 1
         self.spend(1)
         if depth > _MAX_DEPTH or self._steps > _MAX_STEPS:

@@ -61,7 +61,7 @@ def rewritten(text: str, layout: Layout) -> Schema:
             refuse_overlap(path, index)
     schema = {**schema, "x-guidance": options}
     if fault := _fault_of(schema):
-        _blame(rewriter.parts, fault)
+        _refuse_by_keyword(rewriter.parts, fault)
         raise GrammarError(f"The schema at # cannot be enforced: {fault}")
     return schema
 
@@ -101,7 +101,7 @@ def _check_size(root: Any) -> None:
     raise GrammarError(_TOO_DEEP)
 
 
-def _blame(parts: list[tuple[str, Schema]], fault: str) -> None:
+def _refuse_by_keyword(parts: list[tuple[str, Schema]], fault: str) -> None:
     """llguidance names no place, so find the part and the keyword that fail in the same way."""
     failing = ((path, part, cause) for path, part in parts if (cause := _fault_of(part)))
     for path, part, cause in failing:

@@ -1,4 +1,4 @@
-"""What each keyword of JSON Schema may hold, and those that need no subschema to enforce."""
+"""Validates the keywords of one subschema, and converts those that hold no other schema."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Ways for a value of one branch of a `oneOf` not to fit another.
+"""Narrows one branch of a `oneOf` to values that another branch refuses.
 
-Each way is a schema of which no value fits the other branch. Together they need not cover all
-such values, so a way that is missing costs freedom and never validity.
+A "way" is a schema of which no value fits the other branch. The ways need not cover all such
+values: a missing one rules out some valid outputs, but never allows an invalid one.
 """
 
 from __future__ import annotations
@@ -16,12 +16,13 @@ from llamaloom.grammar.schema.alternatives import Case, Cases, kinds, listed_val
 from llamaloom.grammar.schema.document import Schema, below
 
 _MAX_DEPTH = 3
+# What one question to llguidance costs, in steps of the budget.
 _STEPS_TO_ASK = 200
 # What is written for any other format is only a part of what a validator takes.
 _EXACT_FORMATS = (None, "ipv4", "ipv6", "uuid")
 
 
-def ways_out(cases: Cases, mine: Case, theirs: Case, depth: int = 0) -> list[Schema]:
+def ways_to_avoid(cases: Cases, mine: Case, theirs: Case, depth: int = 0) -> list[Schema]:
     """Schemas that `theirs` refuses every value of, chosen to leave room for `mine`."""
     own, other = [part for part, _ in mine], [part for part, _ in theirs]
     shared, apart = kinds(own) & kinds(other), kinds(own) - kinds(other)
@@ -97,7 +98,7 @@ def _inner(
     found = []
     for case in cases.of(*own[0]):
         cases.spend(len(others))
-        each = [ways_out(cases, case, theirs, depth + 1) for theirs in others]
+        each = [ways_to_avoid(cases, case, theirs, depth + 1) for theirs in others]
         if all(each):
             found.append({"allOf": [{"anyOf": ways} for ways in each]})
     return bool(found) and {"anyOf": found}

@@ -1,4 +1,8 @@
-"""What can be told about subschemas that describe the same value."""
+"""Makes the branches of a `oneOf` disjoint, so that llguidance can take it as an `anyOf`.
+
+Most branches are disjoint as they stand, by type, tag or property names. Those are left alone,
+because llguidance cannot intersect a recursive `$ref` with anything. The others are narrowed.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from llamaloom.grammar.schema.alternatives import (
     value_key,
 )
 from llamaloom.grammar.schema.document import Document, Schema, below, refuse
-from llamaloom.grammar.schema.negation import ways_out
+from llamaloom.grammar.schema.negation import ways_to_avoid
 
 # The ways to avoid each other branch multiply. Past this many, a branch keeps one for each.
 _MAX_WAYS = 32
@@ -43,7 +47,7 @@ def declared_names(document: Document, node: Schema, path: str) -> list[str]:
 def exclusions(
     document: Document, node: Schema, path: str, *, narrow: bool, tag: str | None
 ) -> dict[int, list[Schema]]:
-    """What each branch of a `oneOf` must fit besides, if it could otherwise fit a second."""
+    """By branch, the further schemas that keep its values from fitting any other branch."""
     constants = [b["const"] for b in node["oneOf"] if isinstance(b, dict) and "const" in b]
     if len(set(map(value_key, constants))) == len(node["oneOf"]):
         return {}
@@ -52,18 +56,18 @@ def exclusions(
     found: dict[int, dict[int, list[Schema]]] = {}
     try:
         branches = [
-            (index, case, _Facts.of(cases, case, shared, narrow=narrow))
+            (index, case, _Summary.of(cases, case, shared, narrow=narrow))
             for index, branch in enumerate(node["oneOf"])
             for case in cases.of(branch, below(path, "oneOf", index))
         ]
         if len(branches) > MAX_CASES:
             raise TooManyCases
-        # A pair takes a fraction of the time of a subschema.
+        # Comparing a pair costs about a quarter of expanding a subschema.
         cases.spend(len(branches) ** 2 // 4)
         for (index, mine, written), (other_index, theirs, other) in permutations(branches, 2):
             if index != other_index and not written.excludes(other, tag):
                 ways = found.setdefault(index, {}).setdefault(id(theirs), [])
-                new = ways_out(cases, [*mine, (node, path)], theirs)
+                new = ways_to_avoid(cases, [*mine, (node, path)], theirs)
                 cases.spend(1 + len(new) * (1 + len(ways)))
                 ways += (way for way in new if way not in ways)
     except TooManyCases:
@@ -88,8 +92,8 @@ def refuse_overlap(path: str, index: int) -> NoReturn:
 
 
 @dataclass(frozen=True)
-class _Facts:
-    """What holds for the values that fit one case, and for those that are written for it."""
+class _Summary:
+    """What is known of the values that fit one case. `written_*` cover only those we generate."""
 
     types: set[str]
     written_types: set[str]
@@ -100,7 +104,7 @@ class _Facts:
     written_names: set[str] | None
 
     @staticmethod
-    def of(cases: Cases, case: Case, shared: Case, *, narrow: bool) -> _Facts:
+    def of(cases: Cases, case: Case, shared: Case, *, narrow: bool) -> _Summary:
         parts = [part for part, _ in case + shared]
         types = kinds(parts)
         names = None
@@ -116,15 +120,17 @@ class _Facts:
         }
         written_types, written_names = types, names
         last = case[-1][0] if case else {}
-        if narrow and all(map(_only_points, case[:-1])) and _is_plain_object(last):
+        if narrow and all(map(_only_refers, case[:-1])) and _is_plain_object(last):
             written_types = types if "type" in last else types & {"object"}
             if last.get("additionalProperties", False) is False:
                 written_names = {*last["properties"], *required}
         listed = listed_values(parts)
         values = None if listed is None else set(listed)
-        return _Facts(types, written_types, values, required, property_values, names, written_names)
+        return _Summary(
+            types, written_types, values, required, property_values, names, written_names
+        )
 
-    def excludes(self, other: _Facts, tag: str | None) -> bool:
+    def excludes(self, other: _Summary, tag: str | None) -> bool:
         """Whether nothing written for this case fits `other`."""
         shared_types = self.written_types & other.types
         if not shared_types:
@@ -144,7 +150,8 @@ class _Facts:
         )
 
 
-def _only_points(part: tuple[Schema, str]) -> bool:
+def _only_refers(part: tuple[Schema, str]) -> bool:
+    """Whether a subschema only leads to another, and adds no constraint of its own."""
     return len(part[0].keys() - {"title", "description", "discriminator", "default"}) == 1 and (
         len(part[0].get("allOf", [True])) == 1 and bool(part[0].keys() & {"$ref", "allOf", "oneOf"})
     )

@@ -13,7 +13,7 @@ from llamaloom.grammar.schema.document import Schema
 DEFINITION = "#/$defs/"
 
 
-def first_endless(definitions: Schema) -> str | None:
+def first_infinite(definitions: Schema) -> str | None:
     """The name of a definition whose every value must hold another, if there is one."""
     finite: set[str] = set()
     blocked: defaultdict[str, set[str]] = defaultdict(set)

@@ -14,7 +14,7 @@ from llamaloom.grammar.limits import MAX_DEPENDENCIES, MAX_OPTIONAL, MAX_PATTERN
 from llamaloom.grammar.schema import keyword_checks
 from llamaloom.grammar.schema.document import Document, Schema, below, refuse
 from llamaloom.grammar.schema.one_of import declared_names, exclusions
-from llamaloom.grammar.schema.recursion import DEFINITION, first_endless
+from llamaloom.grammar.schema.recursion import DEFINITION, first_infinite
 
 _IMPLIED_TYPES = {
     "object": {"properties", "patternProperties", "additionalProperties", "required"},
@@ -246,7 +246,7 @@ class Rewriter:
         return [], f"^(?s:.{{{found.get('minLength', 0)},{found.get('maxLength', '')}}})$"
 
     def _check_recursion(self, definitions: Schema) -> None:
-        if endless := first_endless(definitions):
+        if endless := first_infinite(definitions):
             path = next(key[0] for key, name in self._names.items() if name == endless)
             refuse("$ref", path, "every value must hold another. Make one step optional.")
 

@@ -98,7 +98,7 @@ class Option:
 
 
 class Shapes:
-    """A schema as `grammar.schema.rewritten` gives it."""
+    """A schema as `grammar.schema.convert.rewritten` gives it."""
 
     def __init__(self, root: Schema) -> None:
         self.root = root
