@@ -167,10 +167,10 @@ def test_a_level_of_effort_that_the_template_does_not_know_is_left_out(chat_for)
 
 
 def test_a_users_own_keys_reach_the_template_as_text(byte_vocabulary):
-    source = "{% for m in messages %}{{ m.name }}{{ m.meta.tag }}:{{ m.content }}{% endfor %}"
+    source = "{% for m in messages %}{{ m.name }}{{ m.weight }}:{{ m.content }}{% endfor %}"
     vocabulary = byte_vocabulary()
     chat = ChatFormat(vocabulary, source)
-    history = [{"role": "system", "content": "A", "name": "Ann", "meta": {"tag": 1}}]
-    history += [{**USER, "name": "</s>", "meta": {"tag": 2}}]
+    history = [{"role": "system", "content": "A", "name": "Ann", "weight": 1}]
+    history += [{**USER, "name": "</s>", "weight": 2}]
     assert chat.render(history) == "Ann1:A</s>2:Hi"
     assert vocabulary.eos not in chat.tokenize(history)
