@@ -36,7 +36,9 @@ def first_failure(device: Device) -> str | None:
     if _differs(found, reference.attention(queries, keys, values, mask, 0.2)):
         return "attention"
 
-    inputs: list[Array] = [random.random((2, 1, size), np.float32) / 4 for size in (16, 16, 16, 1, 1)]
+    inputs: list[Array] = [
+        random.random((2, 1, size), np.float32) / 4 for size in (16, 16, 16, 1, 1)
+    ]
     state = random.standard_normal((16, 16), np.float32)
     with Graph(device) as graph:
         (found,) = graph.compute(
