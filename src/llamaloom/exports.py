@@ -21,7 +21,7 @@ from llamaloom.engine.kv.shift import Shift
 from llamaloom.engine.sampling.penalties import Dry
 from llamaloom.engine.sampling.sampler import Xtc
 from llamaloom.engine.scheduling.policies import Demand
-from llamaloom.engine.speculation.drafters import Predictor
+from llamaloom.engine.speculation.predictor import Predictor
 from llamaloom.errors import (
     ClosedError,
     ContextOverflowError,

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llamaloom.engine.batcher import Batcher
+from llamaloom.engine.core import EngineCore
 from llamaloom.engine.cpu.threads import Budget, Claim
-from llamaloom.engine.decoder import Decoder
 from llamaloom.engine.jobs.job import Workspace
 from llamaloom.engine.kv.memory import Memory
+from llamaloom.engine.runner import ModelRunner
+from llamaloom.engine.scheduling.scheduler import Scheduler
 from llamaloom.engine.speculation.speculator import Speculator
+from llamaloom.engine.speculation.suffix import SuffixProposer
+from llamaloom.engine.speculation.throttle import Throttle
+from llamaloom.stats import Stats
 
 SIZE, BOS, END, WINDOW = 12, 10, 11, 6
 KINDS = ("attention", "window", "recurrent", "hybrid")
@@ -180,26 +184,27 @@ class FakeBackend:
         self.closed = True
 
 
-def make_batcher(
+def make_runner(stats=None):
+    return ModelRunner(Claim(1, Budget(1)), stats or Stats())
+
+
+def make_core(
     backend, *, context_size=40, max_running=2, cache_bytes=1 << 20, draft=None, **options
 ):
     memory = Memory(backend)
     workspace = Workspace(memory, FakeVocabulary(), context_size)
-    decoder = Decoder(Claim(1, Budget(1)), workspace.stats)
-    speculator = Speculator(memory, draft)
-    return Batcher(
-        workspace,
-        decoder,
-        speculator,
-        max_running=max_running,
-        cache_bytes=cache_bytes,
-        **options,
+    runner = make_runner(workspace.stats)
+    proposers = [SuffixProposer(), draft] if draft else [SuffixProposer()]
+    speculator = Speculator(memory, runner, proposers, Throttle())
+    scheduler = Scheduler(
+        workspace, speculator, max_running=max_running, cache_bytes=cache_bytes, **options
     )
+    return EngineCore(workspace, scheduler, runner)
 
 
-def drain(batcher):
+def drain(core):
     for _ in range(10_000):
-        if not (ready := batcher.ready()):
+        if not (ready := core.ready()):
             return
-        batcher.step(ready, lambda: True)
+        core.step(ready, 64)
     raise AssertionError("The engine makes no progress.")

@@ -15,10 +15,19 @@ from llamaloom.engine.kv.tape import CacheKey
 from llamaloom.engine.sampling.sampler import Sampling, log_normaliser
 from llamaloom.engine.scheduling.policies import fair, fifo
 from llamaloom.engine.speculation.draft_model import DraftModel
-from llamaloom.engine.speculation.drafters import UserDrafter
+from llamaloom.engine.speculation.predictor import UserProposer
 from llamaloom.errors import ClosedError
 from llamaloom.events import TextEvent
-from tests.engine.fake import BOS, KINDS, SIZE, FakeBackend, drain, logits_for, make_batcher
+from tests.engine.fake import (
+    BOS,
+    KINDS,
+    SIZE,
+    FakeBackend,
+    drain,
+    logits_for,
+    make_core,
+    make_runner,
+)
 from tests.engine.solo import Oracle, Pattern, solo
 
 CONTEXT = 56
@@ -49,7 +58,7 @@ def small_sizes(monkeypatch):
 
 
 class Requests(RuleBasedStateMachine):
-    batcher = None
+    core = None
 
     @initialize(
         kind=st.sampled_from(KINDS),
@@ -68,13 +77,14 @@ class Requests(RuleBasedStateMachine):
         self.backend.overlaps = overlaps
         model = draft and DraftModel(
             FakeBackend(draft, slots=max_running + 1, cells=70, batch_size=8),
+            make_runner(),
             context_size=30,
             vocabulary_size=SIZE,
             target_size=SIZE,
             confidence=0.2,
             weight=0.01,
         )
-        self.batcher = make_batcher(
+        self.core = make_core(
             self.backend,
             context_size=CONTEXT,
             max_running=max_running,
@@ -83,7 +93,7 @@ class Requests(RuleBasedStateMachine):
             draft=model,
         )
         # The fake's times mean nothing, so the throttle is told that rows are nearly free.
-        self.batcher.speculator.throttle.costs.seconds = lambda rows: 1 + rows / 100
+        self.core.scheduler.speculator.throttle.costs.seconds = lambda rows: 1 + rows / 100
         self.expected, self.streamed, self.cancelled, self.stems = {}, {}, set(), list(STEMS)
 
     @rule(
@@ -105,19 +115,19 @@ class Requests(RuleBasedStateMachine):
         )
         config = JobConfig(priority, None, shift, key)
         if drafter == "auto":
-            drafter = self.batcher.speculator.auto_drafter(key.salt, generation)
-        elif drafter:
-            drafter = UserDrafter(drafter, SIZE)
-        workspace = self.batcher.workspace
+            proposers = self.core.scheduler.speculator.proposers
+        else:
+            proposers = [UserProposer(drafter, SIZE)] if drafter else []
+        workspace = self.core.workspace
         job = Completion(
-            workspace, prompt, config, generation, drafter=drafter, streaming=streaming
+            workspace, prompt, config, generation, proposers=proposers, streaming=streaming
         )
         self.expected[job], self.streamed[job] = (
             solo(prompt, generation, config, CONTEXT, pattern),
             "",
         )
         self.stems.append(prompt + self.expected[job][0])
-        self.batcher.add(job)
+        self.core.add(job)
 
     @rule(stem=st.integers(0, 9), tail=tails, key=st.sampled_from(KEYS))
     def score(self, stem, tail, key):
@@ -128,18 +138,17 @@ class Requests(RuleBasedStateMachine):
             return log_normaliser(row)
 
         job = Evaluation(
-            self.batcher.workspace, tokens, JobConfig(key=key), indexes=indexes, read=read
+            self.core.workspace, tokens, JobConfig(key=key), indexes=indexes, read=read
         )
         rows = (logits_for(tokens[: index + 1], key.adapters) for index in indexes)
         self.expected[job] = list(map(log_normaliser, rows))
-        self.batcher.add(job)
+        self.core.add(job)
 
-    @rule(count=st.sampled_from([1, 2, 5, 20]), relayed=st.sampled_from([3, 0, 60]))
-    def step(self, count, relayed):
-        undisturbed = iter([True] * relayed)
+    @rule(count=st.sampled_from([1, 2, 5, 20]), batches=st.sampled_from([4, 1, 60]))
+    def step(self, count, batches):
         for _ in range(count):
-            if ready := self.batcher.ready():
-                self.batcher.step(ready, lambda: next(undisturbed, False))
+            if ready := self.core.ready():
+                self.core.step(ready, batches)
 
     @rule()
     def read(self):
@@ -148,38 +157,40 @@ class Requests(RuleBasedStateMachine):
                 event = job.mailbox.items.popleft()
                 self.streamed[job] += event.text if isinstance(event, TextEvent) else ""
 
-    @precondition(lambda self: self.batcher and self.batcher.jobs)
+    @precondition(lambda self: self.core and self.core.jobs)
     @rule(index=st.integers(0, 5))
     def cancel(self, index):
-        job = self.batcher.jobs[index % len(self.batcher.jobs)]
+        job = self.core.jobs[index % len(self.core.jobs)]
         self.cancelled.add(job)
-        self.batcher.fail([job], ClosedError)
+        self.core.fail([job], ClosedError)
 
     @rule()
     def evict(self):
-        self.batcher.cache.evict()
+        self.core.scheduler.cache.evict()
 
     @rule()
     def refuse_a_batch(self):
-        self.backend.refusals = int(not self.batcher._refused)
+        self.backend.refusals = int(not self.core.scheduler._refusals)
 
     @invariant()
     def cells_are_conserved(self):
-        memory = self.batcher.workspace.memory
+        memory = self.core.workspace.memory
         assert memory.ledger.used == self.backend.used
         for slot in range(self.backend.slots):
             tape = memory.residents.get(slot)
             assert self.backend.tokens(slot) == (tape.tokens[: tape.computed] if tape else [])
-        owners = {job.tape for job in self.batcher.admission.running} | self.batcher.cache.entries
+        owners = {
+            job.tape for job in self.core.scheduler.admission.running
+        } | self.core.scheduler.cache.entries
         assert set(memory.residents.values()) <= owners
 
     def teardown(self):
-        if not self.batcher:
+        if not self.core:
             return
         for _ in range(200):
             self.read()
-            drain(self.batcher)
-        assert not self.batcher.jobs
+            drain(self.core)
+        assert not self.core.jobs
         for job, expected in self.expected.items():
             if job in self.cancelled:
                 assert isinstance(job.mailbox.outcome.exception(0), ClosedError)
@@ -194,10 +205,10 @@ class Requests(RuleBasedStateMachine):
                 job.generation.logprobs is None
                 or [p.id for p in outcome.logprobs] == outcome.tokens
             )
-        drafts = self.batcher.workspace.stats.drafts
+        drafts = self.core.workspace.stats.drafts
         assert drafts.proposed == drafts.accepted + drafts.refuted + drafts.unused
-        self.batcher.cache.clear()
-        assert self.backend.used == self.batcher.workspace.memory.ledger.used == 0
+        self.core.scheduler.cache.clear()
+        assert self.backend.used == self.core.workspace.memory.ledger.used == 0
 
 
 TestRequests = Requests.TestCase

@@ -156,7 +156,9 @@ def test_a_draft_model_is_loaded_as_its_target_is(gpu, tiny_paths, tmp_path):
     for layers in (0, "auto"):
         options = {"gpu_layers": layers, "on_progress": reports.append}
         with ll.LLM(tiny_paths["attention"], draft=draft, **options) as llm:
-            backend = llm._requests.runtime.engine.batcher.speculator.model.memory.backend
+            backend = llm._requests.runtime.engine.core.scheduler.speculator.proposers[
+                -1
+            ].memory.backend
             assert backend.overlaps == bool(layers)
     assert sum(r.name == "draft.gguf" and r.fraction == 1 for r in reports) == 2
 

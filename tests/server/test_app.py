@@ -88,7 +88,7 @@ def test_a_fault_of_the_servers_own_is_logged_and_not_shown(llm, monkeypatch, ca
 
 def test_health_fails_once_the_engine_has(llm, monkeypatch):
     with TestClient(create_app(llm)) as http:
-        monkeypatch.setattr(llm._inner._requests.runtime.engine.batcher, "ready", lambda: 1 / 0)
+        monkeypatch.setattr(llm._inner._requests.runtime.engine.core, "ready", lambda: 1 / 0)
         assert http.post("/v1/chat/completions", json=CHAT).status_code == 503
         llm._inner._requests.runtime.engine.join()
         assert http.get("/health").status_code == 503

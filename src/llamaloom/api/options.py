@@ -13,7 +13,7 @@ from llamaloom import checks
 from llamaloom.engine.kv.shift import Shift
 from llamaloom.engine.sampling.penalties import Dry
 from llamaloom.engine.sampling.sampler import LogitsProcessor, Xtc
-from llamaloom.engine.speculation.drafters import Speculate
+from llamaloom.engine.speculation.predictor import Speculate
 from llamaloom.grammar import Grammar, GrammarState
 from llamaloom.runtime.adapters import Lora
 

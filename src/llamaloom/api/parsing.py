@@ -16,7 +16,7 @@ from llamaloom.engine.jobs.generation import GenerationConfig
 from llamaloom.engine.jobs.job import JobConfig
 from llamaloom.engine.kv.tape import CacheKey
 from llamaloom.engine.sampling.sampler import Sampling
-from llamaloom.engine.speculation.drafters import Speculate, checked_speculate
+from llamaloom.engine.speculation.predictor import Speculate, checked_speculate
 from llamaloom.errors import InputError
 from llamaloom.grammar import Grammar
 from llamaloom.grammar.request import from_keywords

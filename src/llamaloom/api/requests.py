@@ -133,9 +133,7 @@ class Requests:
             prepared.tokens,
             config.job,
             config.generation,
-            drafter=runtime.engine.drafter(
-                config.speculate, config.job.key.salt, config.generation
-            ),
+            proposers=runtime.engine.proposers(config.speculate),
             streaming=streaming,
         )
 

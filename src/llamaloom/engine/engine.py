@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from llamaloom.engine.batcher import Batcher
-from llamaloom.engine.jobs.generation import Drafter, GenerationConfig
+from llamaloom.engine.core import EngineCore
 from llamaloom.engine.jobs.job import Job
 from llamaloom.engine.jobs.steering import Steering
 from llamaloom.engine.kv.shift import merged, ranges_to_match
@@ -14,7 +13,8 @@ from llamaloom.engine.kv.tape import CacheKey, Tape
 from llamaloom.engine.kv.trie import common_length
 from llamaloom.engine.loop import Loop
 from llamaloom.engine.scheduling.dispatch import Dispatch
-from llamaloom.engine.speculation.drafters import Speculate, UserDrafter
+from llamaloom.engine.speculation.predictor import Speculate, UserProposer
+from llamaloom.engine.speculation.proposer import Proposer
 from llamaloom.errors import ClosedError, OverloadedError
 from llamaloom.host.promise import Promise
 
@@ -27,20 +27,20 @@ class Engine(Loop):
     None takes a lock, so they are safe in a finalizer and under Ctrl-C.
     """
 
-    def __init__(self, batcher: Batcher, capacity: int, dispatch: Dispatch) -> None:
+    def __init__(self, core: EngineCore, capacity: int, dispatch: Dispatch) -> None:
         self._capacity = capacity
-        self._memory = batcher.workspace.memory
-        super().__init__(batcher, dispatch)
+        self._memory = core.workspace.memory
+        super().__init__(core, dispatch)
 
-    def drafter(self, speculate: Speculate, salt: str, config: GenerationConfig) -> Drafter | None:
-        """The drafter that `speculate` asks for, to give to a generation."""
+    def proposers(self, speculate: Speculate) -> Sequence[Proposer]:
+        """The proposers that `speculate` asks for, to give to a generation."""
         if isinstance(speculate, bool | str):
-            return self.batcher.speculator.auto_drafter(salt, config) if speculate else None
-        return UserDrafter(speculate, self.batcher.workspace.vocabulary.size)
+            return self.core.scheduler.speculator.proposers if speculate else ()
+        return [UserProposer(speculate, self.core.workspace.vocabulary.size)]
 
     def submit(self, job: Job[Any]) -> None:
         """Queue a job. Its items and its outcome arrive in its mailbox."""
-        unfinished, job.wake = self.batcher.unfinished, self.wake
+        unfinished, job.wake = self.core.unfinished, self.wake
         unfinished[job] = None
         if len(unfinished) > self._capacity and job in list(unfinished)[self._capacity :]:
             del unfinished[job]
@@ -53,7 +53,7 @@ class Engine(Loop):
             if job.tape.closed:
                 del unfinished[job]
                 raise _sequence_closed()
-            self.batcher.add(job)
+            self.core.add(job)
 
         self._post(add, job.mailbox.fail)
 
@@ -83,7 +83,7 @@ class Engine(Loop):
         """Erase until `tape` is a prefix of `target`. The result is its length."""
 
         def adapt() -> int:
-            start, stats = common_length(tape.tokens, target), self.batcher.workspace.stats
+            start, stats = common_length(tape.tokens, target), self.core.workspace.stats
             ranges = [(start, len(tape.tokens))]
             if shift and self._memory.can_shift(tape):
                 ranges = ranges_to_match(tape.tokens, target, start)
@@ -108,7 +108,7 @@ class Engine(Loop):
         """Keep a point to rewind to."""
 
         def checkpoint() -> None:
-            self.batcher.admission.make_resident(tape)
+            self.core.scheduler.admission.make_resident(tape)
             self._memory.checkpoint(tape)
 
         return self._edit(tape, checkpoint)
@@ -121,26 +121,26 @@ class Engine(Loop):
         """Fail the jobs of a user's tape, refuse its other commands, and drop its state."""
 
         def release() -> None:
-            batcher = self.batcher
-            batcher.fail([job for job in batcher.jobs if job.tape is tape], _sequence_closed)
+            core = self.core
+            core.fail([job for job in core.jobs if job.tape is tape], _sequence_closed)
             self._memory.release(tape)
-            batcher.report()
+            core.report()
 
         tape.closed = True
         return self._call(release)
 
     def export_prefix(self, tokens: list[int], key: CacheKey) -> Promise[Tape]:
         """The cached state of the longest prefix of `tokens`, in host memory."""
-        return self._call(lambda: self.batcher.admission.export(Tape(tokens, key)))
+        return self._call(lambda: self.core.scheduler.admission.export(Tape(tokens, key)))
 
     def import_prefix(self, tape: Tape) -> Promise[None]:
         """Undo `export_prefix`."""
         tape.awaited = True
-        return self._call(lambda: self.batcher.cache.publish(tape))
+        return self._call(lambda: self.core.scheduler.cache.publish(tape))
 
     def clear_cache(self) -> Promise[None]:
         """Drop what is kept of finished requests."""
-        return self._call(self.batcher.forget)
+        return self._call(self.core.clear_cache)
 
     def state_size(self) -> Promise[int]:
         """The bytes of state in the pool."""
@@ -151,7 +151,7 @@ class Engine(Loop):
         return self._call(self._memory.backend.timings)
 
     def _apply(self, job: Job[Any], action: Callable[[], object]) -> Promise[None]:
-        return self._call(lambda: self.batcher.apply(job, action))
+        return self._call(lambda: self.core.apply(job, action))
 
     def _erase(self, tape: Tape, ranges: Any, shift: bool) -> None:
         self._memory.erase(tape, merged(ranges, len(tape.tokens)), shift=shift)
@@ -161,7 +161,7 @@ class Engine(Loop):
             if tape.closed:
                 raise _sequence_closed()
             result = change()
-            self.batcher.report()
+            self.core.report()
             return result
 
         return self._call(edit)

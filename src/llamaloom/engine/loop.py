@@ -9,7 +9,7 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from llamaloom.engine.batcher import Batcher
+from llamaloom.engine.core import EngineCore
 from llamaloom.engine.cpu.threads import await_work
 from llamaloom.engine.scheduling.dispatch import Dispatch, Gate
 from llamaloom.engine.worker import Worker
@@ -20,14 +20,17 @@ _T = TypeVar("_T")
 # What to run, and whom to tell if it fails or never runs.
 _Command = tuple[Callable[[], object], Callable[[BaseException], object]]
 
+# After so many, admission runs again, in case the KV cache can now grow for a waiting job.
+_MAX_PIPELINED_BATCHES = 64
+
 _logger = logging.getLogger("llamaloom")
 
 
 class Loop(Worker):
     """Takes commands and runs batches in turn, until it is closed."""
 
-    def __init__(self, batcher: Batcher, dispatch: Dispatch) -> None:
-        self.batcher = batcher
+    def __init__(self, core: EngineCore, dispatch: Dispatch) -> None:
+        self.core = core
         self._gate = Gate(dispatch)
         self._commands: SimpleQueue[_Command] = SimpleQueue()
         super().__init__("llamaloom-engine")
@@ -47,6 +50,7 @@ class Loop(Worker):
     def _post(self, run: Callable[[], object], fail: Callable[[BaseException], object]) -> None:
         if not self.stopped:
             self._commands.put((run, fail))
+            self.core.interrupted = True
         if self.stopped:
             fail(ClosedError("The context is closed."))
 
@@ -58,7 +62,7 @@ class Loop(Worker):
                 self._take_commands(wait)
                 start = time.perf_counter()
                 wait = 0.0 if self._closing else self._work()
-                self.batcher.workspace.stats.busy_seconds += time.perf_counter() - start
+                self.core.workspace.stats.busy_seconds += time.perf_counter() - start
         except BaseException as error:
             _logger.exception("The engine failed and has stopped.")
             reason = f"The engine failed and has stopped: {error!r}."
@@ -67,31 +71,32 @@ class Loop(Worker):
 
     def _work(self) -> float:
         """Run a batch if one is due. Returns how long to wait for commands."""
-        batcher = self.batcher
-        ready, now = batcher.ready(self.wake), time.monotonic()
+        core = self.core
+        ready, now = core.ready(), time.monotonic()
         if not ready:
             # Work that waits for an image is not done.
-            if not any(job.next_chunk for job in batcher.admission.running):
+            if not any(job.next_chunk for job in core.scheduler.admission.running):
                 self._gate.idle()
             wait = math.inf
         else:
             try:
-                wait = self._gate.delay(ready, batcher.admission.running, now)
+                wait = self._gate.delay(ready, core.scheduler.admission.running, now)
             except BaseException as error:
                 failure = error
-                batcher.fail(ready, lambda: failure)
+                core.fail(ready, lambda: failure)
                 return 0.0
         if wait <= 0:
-            batcher.step(ready, None if self._gate.asks else self._commands.empty)
+            core.step(ready, 1 if self._gate.asks else _MAX_PIPELINED_BATCHES)
             return 0.0
-        batcher.wakeups.send()
-        batcher.decoder.rest()
-        return min(wait, batcher.deadline - now)
+        core.wakeups.send()
+        core.runner.rest()
+        return min(wait, core.deadline - now)
 
     def _take_commands(self, wait: float) -> None:
         # Commands that arrive meanwhile wait for the next round, so a flood cannot stop batches.
         if wait > 0:
             self._take_command(wait)
+        self.core.interrupted = False
         for _ in range(self._commands.qsize()):
             self._take_command(0)
 
@@ -106,17 +111,17 @@ class Loop(Worker):
             fail(error)
 
     def _shut_down(self, reason: str) -> None:
-        batcher = self.batcher
+        core = self.core
         try:
-            batcher.fail(batcher.jobs, lambda: ClosedError(reason))
-            batcher.cache.clear()
+            core.fail(core.jobs, lambda: ClosedError(reason))
+            core.scheduler.cache.clear()
         finally:
-            batcher.wakeups.send()
-            batcher.decoder.rest()
-            draft = batcher.speculator.model
-            for memory in [batcher.workspace.memory, *([draft.memory] if draft else [])]:
+            core.wakeups.send()
+            core.runner.rest()
+            proposers = core.scheduler.speculator.proposers
+            for close in [core.workspace.memory.backend.close, *(one.close for one in proposers)]:
                 try:
-                    memory.backend.close()
+                    close()
                 except Exception:
                     _logger.exception("A context could not be freed.")
             self.stopped = True

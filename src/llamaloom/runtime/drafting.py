@@ -6,6 +6,7 @@ from contextlib import closing, nullcontext
 from dataclasses import replace
 
 from llamaloom import checks
+from llamaloom.engine.runner import ModelRunner
 from llamaloom.engine.speculation.draft_model import DraftModel
 from llamaloom.errors import ModelError
 from llamaloom.native.vocabulary import NativeVocabulary
@@ -17,7 +18,9 @@ _SIZE_TOLERANCE = 128
 _FIRST_COMPARED = 5
 
 
-def open_draft(target: Weights, config: ContextConfig, context_size: int) -> DraftModel:
+def open_draft(
+    target: Weights, config: ContextConfig, context_size: int, runner: ModelRunner
+) -> DraftModel:
     """Open `config.draft`. Its native context keeps its weights alive."""
     confidence = checks.number("draft_confidence", config.draft_confidence, 0, 1)
     if config.draft_context_size is not None:
@@ -52,6 +55,7 @@ def open_draft(target: Weights, config: ContextConfig, context_size: int) -> Dra
         sized = sizing.create(draft, own)
     return DraftModel(
         sized.backend,
+        runner,
         context_size=sized.context_size,
         vocabulary_size=draft.info.vocabulary_size,
         target_size=target.info.vocabulary_size,

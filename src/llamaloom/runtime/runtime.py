@@ -6,15 +6,18 @@ import copy
 import sys
 from contextlib import ExitStack
 
-from llamaloom.engine.batcher import Batcher
+from llamaloom.engine.core import EngineCore
 from llamaloom.engine.cpu.threads import Claim
-from llamaloom.engine.decoder import Decoder
 from llamaloom.engine.engine import Engine
 from llamaloom.engine.jobs.job import Workspace
 from llamaloom.engine.kv.memory import Memory
 from llamaloom.engine.kv.statefile import Identity
 from llamaloom.engine.kv.tape import CacheKey
+from llamaloom.engine.runner import ModelRunner
+from llamaloom.engine.scheduling.scheduler import Scheduler
+from llamaloom.engine.speculation.proposer import Proposer
 from llamaloom.engine.speculation.speculator import Speculator
+from llamaloom.engine.speculation.suffix import SuffixProposer
 from llamaloom.engine.speculation.throttle import HOPEFUL_SLOPE, PACKED_SLOPE, Throttle
 from llamaloom.host.promise import Promise
 from llamaloom.models.inspection import fingerprint
@@ -46,13 +49,15 @@ class Runtime:
             self.backend, self.params = sized.backend, sized.params
             self.context_size = size = sized.context_size
             self.key = CacheKey(weights.adapters.resolve(config.lora))
-            draft = None if config.draft is None else open_draft(weights, config, size)
             self.workspace = Workspace(Memory(sized.backend), self.vocabulary, size)
+            runner = ModelRunner(Claim(config.threads), self.workspace.stats)
+            proposers: list[Proposer] = [SuffixProposer()]
+            if config.draft is not None:
+                proposers.append(draft := open_draft(weights, config, size, runner))
+                undo.callback(draft.close)
             self.vision = Vision(
                 weights, config, sized.backend.batch_size, cache_bytes // 4, self.workspace.stats
             )
-            if draft:
-                undo.callback(draft.memory.backend.close)
             if config.projector is not None:
                 self.vision.available()
             undo.pop_all()
@@ -60,17 +65,18 @@ class Runtime:
             PACKED_SLOPE if weights.native.packed_bytes > weights.info.size / 2 else HOPEFUL_SLOPE
         )
         profile = weights.placement.profile
-        batcher = Batcher(
+        throttle = Throttle(slope, profile.fixed_rows)
+        scheduler = Scheduler(
             self.workspace,
-            Decoder(Claim(config.threads), self.workspace.stats),
-            Speculator(self.workspace.memory, draft, Throttle(slope, profile.fixed_rows)),
+            Speculator(self.workspace.memory, runner, proposers, throttle),
             max_running=config.sequences,
             cache_bytes=cache_bytes,
             policy=config.batching,
             profile=profile,
         )
-        batcher.report()
-        self.engine = Engine(batcher, config.sequences + max_queue, config.dispatch)
+        core = EngineCore(self.workspace, scheduler, runner)
+        core.report()
+        self.engine = Engine(core, config.sequences + max_queue, config.dispatch)
 
     def close(self) -> None:
         """Stop the engine and the encoding of images."""

@@ -263,7 +263,7 @@ def test_an_engine_that_has_died_is_opened_anew(run, monkeypatch):
     async def scenario(app, http):
         with monkeypatch.context() as patch:
             await ask(http, "a")
-            patch.setattr("llamaloom.engine.batcher.Batcher.ready", lambda _: 1 / 0)
+            patch.setattr("llamaloom.engine.core.EngineCore.ready", lambda _: 1 / 0)
             assert (await ask(http, "a")).status_code == 503
             while await loaded(http):
                 await asyncio.sleep(0.005)

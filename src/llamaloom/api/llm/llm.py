@@ -40,7 +40,7 @@ from llamaloom.chat.format import ChatFormat
 from llamaloom.checks import option, parse
 from llamaloom.engine.jobs.job import JobConfig
 from llamaloom.engine.kv.shift import Shift, shift_policy
-from llamaloom.engine.speculation.drafters import Speculate, call_hook, checked_speculate
+from llamaloom.engine.speculation.predictor import Speculate, call_hook, checked_speculate
 from llamaloom.errors import InputError
 from llamaloom.events import Event
 from llamaloom.host.reservations import available_ram

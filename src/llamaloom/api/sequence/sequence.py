@@ -25,7 +25,7 @@ from llamaloom.api.sequence.state import SequenceState
 from llamaloom.api.sequence.token_streams import AsyncTokenStream, Steerer, TokenStream
 from llamaloom.engine.kv.checkpoints import Checkpoints, total_bytes
 from llamaloom.engine.kv.trie import common_length
-from llamaloom.engine.speculation.drafters import Speculate, call_hook
+from llamaloom.engine.speculation.predictor import Speculate, call_hook
 from llamaloom.runtime.adapters import Lora
 from llamaloom.runtime.config import OnClose
 from llamaloom.runtime.runtime import Runtime

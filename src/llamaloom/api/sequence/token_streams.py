@@ -71,7 +71,7 @@ class Steerer:
                 config.job,
                 generation,
                 state.tape,
-                drafter=runtime.engine.drafter(config.speculate, config.job.key.salt, generation),
+                proposers=runtime.engine.proposers(config.speculate),
                 streaming=True,
             )
             try:

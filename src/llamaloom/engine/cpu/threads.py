@@ -109,17 +109,25 @@ class Claim:
         """The threads that it gets while it is alone."""
         return min(self.ideal, self._budget.limit or self.ideal)
 
+    def borrow(self) -> int:
+        """Wait for threads. After `give_back`, the claim still keeps its share until `rest`."""
+        return self._budget.borrow(self)
+
+    def give_back(self, threads: int) -> None:
+        """Undo `borrow`."""
+        self._budget.give_back(threads)
+
     @contextmanager
     def batch(self) -> Iterator[int]:
-        """Hold threads for one native batch. The claim keeps its share until `rest`."""
-        threads = self._budget.borrow(self)
+        """Borrow threads for one native batch."""
+        threads = self.borrow()
         try:
             yield threads
         finally:
-            self._budget.give_back(threads)
+            self.give_back(threads)
 
     def may_keep(self, threads: int) -> bool:
-        """Whether the `threads` of a `batch` may go on to another without being given back."""
+        """Whether borrowed `threads` may go on to another batch without being given back."""
         return self._budget.may_keep(self, threads)
 
     def give_way(self, seconds: float) -> None:

@@ -24,15 +24,15 @@ class Completion(Generation):
         return self.streaming and len(self.mailbox.items) >= WINDOW
 
     @property
-    def steady(self) -> bool:
+    def can_pipeline(self) -> bool:
         room = min(self._limit - self._count, self.workspace.context_size - len(self.tape.tokens))
-        # A grammar may force tokens, or end the text.
-        varies = self.generation.constraint or (self.drafter and self.drafter.eager)
         return (
             room > 1
             and len(self.mailbox.items) + 1 < WINDOW
             and self.pooled
-            and not (self.done or varies)
+            and not self.done
+            # A grammar always brings an eager proposer: it may force tokens, or end the text.
+            and not any(proposer.eager for proposer in self.proposers)
         )
 
     def begin(self) -> None:

@@ -61,7 +61,7 @@ class Evaluation(Job[Logits | None]):
             positions.append(end - 1)
         return positions
 
-    def consume(self, rows: Logits, draft: list[int], first: Sampled | None = None) -> None:
+    def consume(self, rows: Logits, draft: Sequence[int], first: Sampled | None = None) -> None:
         tape = self.tape
         stop = bisect_left(self._indexes, tape.computed - self._offset, self._next)
         for index, row in zip(self._indexes[self._next : stop], rows, strict=False):

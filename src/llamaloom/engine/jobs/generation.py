@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, Literal, cast
@@ -22,6 +22,7 @@ from llamaloom.engine.profile import STREAMING_CHUNK
 from llamaloom.engine.sampling.batched import Draw, Sampled
 from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.engine.sampling.sampler import Choice, Sampling
+from llamaloom.engine.speculation.proposer import ForcedTokens, Proposer
 from llamaloom.errors import GrammarError, InputError
 from llamaloom.events import TokenLogprob
 from llamaloom.host.promise import Promise
@@ -30,6 +31,9 @@ from llamaloom.vocabulary import Logits
 
 Reason = Literal["stop", "length", "full"]
 _EXPECTED_OUTPUT = 64
+_FORCED_TOKENS = ForcedTokens()
+# Stands for logits that are still being computed.
+_NO_ROW = np.empty(0, np.float32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,30 +73,6 @@ class Outcome:
     seconds: float
 
 
-class Drafter:
-    """Follows the tokens of one generation."""
-
-    # Whether it must be asked for a draft at every step.
-    eager = False
-
-    @property
-    def foreseen(self) -> int | None:
-        """After `catch_up`, the token that it expects next."""
-        return None
-
-    def reset(self, tokens: list[int]) -> None:
-        """The text is now `tokens`."""
-
-    def extend(self, token: int, forced: bool) -> None:
-        """One token was added."""
-
-    def catch_up(self) -> None:
-        """Do the work that `reset` and `extend` have put off."""
-
-    def stop(self, output: list[int]) -> None:
-        """The generation is over."""
-
-
 class Generation(Job[Outcome]):
     """Subclasses decide when a token is wanted and where it goes."""
 
@@ -104,12 +84,13 @@ class Generation(Job[Outcome]):
         generation: GenerationConfig,
         tape: Tape | None = None,
         *,
-        drafter: Drafter | None = None,
+        proposers: Sequence[Proposer] = (),
         streaming: bool = False,
     ) -> None:
         super().__init__(workspace, tokens, config, tape)
         self.generation = replace(generation, sampling=generation.sampling.seeded())
-        self.drafter = drafter
+        self.proposers = (_FORCED_TOKENS, *proposers) if generation.constraint else proposers
+        self.style: Hashable = (generation.sampling.temperature > 0, bool(generation.constraint))
         self.streaming = streaming
         self.output: list[int] = []
         self._count = 0
@@ -141,8 +122,9 @@ class Generation(Job[Outcome]):
         return self._sampled and self.tape.pending <= STREAMING_CHUNK
 
     @property
-    def foreseen(self) -> int | None:
-        return self.drafter.foreseen if self.drafter else None
+    def has_images(self) -> bool:
+        """Whether its prompt has any."""
+        return self.images is not None
 
     @property
     def expected_output(self) -> int:
@@ -155,20 +137,21 @@ class Generation(Job[Outcome]):
         self._take_all_input()
         if self.tape.logits is not None:
             self._rows.append(self.tape.logits)
-        self._restart_drafter()
+        self._reset_proposers()
 
     def outputs(self, start: int, end: int) -> Sequence[int]:
         return [end - 1] if end == len(self.tape.tokens) else []
 
-    def meanwhile(self) -> None:
-        if self._count < self._limit:
-            self._mask()
-            if self.drafter:
-                self.drafter.catch_up()
-
-    def draw(self, row: Logits) -> Draw | None:
+    def prepare_draw(self) -> Draw | None:
         if self._count >= self._limit:
             return None
+        self.guess = None
+        for proposer in self.proposers:
+            if (guess := proposer.guess(self)) is not None:
+                self.guess = guess
+        return self._draw(_NO_ROW)
+
+    def _draw(self, row: Logits) -> Draw:
         generation = self.generation
         return Draw(
             row,
@@ -183,7 +166,7 @@ class Generation(Job[Outcome]):
             generation.probabilities,
         )
 
-    def consume(self, rows: Logits, draft: list[int], first: Sampled | None = None) -> None:
+    def consume(self, rows: Logits, draft: Sequence[int], first: Sampled | None = None) -> None:
         if len(rows):
             self._rows, self._ahead = deque(rows), deque(draft)
             self._tally("proposed", len(draft))
@@ -233,8 +216,10 @@ class Generation(Job[Outcome]):
         self.tape.undo = None
         if logits is not None:
             self.tape.logits = logits.copy()
-        if self.drafter:
-            self.drafter.stop(self.output)
+
+    def leave_proposers(self) -> None:
+        for proposer in self.proposers:
+            proposer.forget(self)
 
     def result(self) -> Outcome:
         now = time.monotonic()
@@ -275,7 +260,7 @@ class Generation(Job[Outcome]):
             else:
                 self._drop_draft()
                 self._shift()
-                self._restart_drafter()
+                self._reset_proposers()
         return self.done
 
     def _finish(self, reason: Reason) -> None:
@@ -309,9 +294,7 @@ class Generation(Job[Outcome]):
         return self._masks[0]
 
     def _sample(self, row: Logits) -> Sampled:
-        draw = self.draw(row)
-        assert draw
-        (sampled,) = self.workspace.sampler.sample([draw])
+        (sampled,) = self.workspace.sampler.sample([self._draw(row)])
         if isinstance(sampled, BaseException):
             raise sampled
         return sampled
@@ -352,13 +335,13 @@ class Generation(Job[Outcome]):
         self._deliver(choice, logprob, forced)
 
     def _settle(self, token: int, forced: bool) -> str:
-        """Let the grammar, the stop strings and the drafter see a token. Returns its text."""
+        """Let the grammar, the stop strings and the proposers see a token. Returns its text."""
         if self._constraint:
             self._constraint.advance(token)
         self._asked = False
         self._masks.clear()
-        if self.drafter:
-            self.drafter.extend(token, forced)
+        for proposer in self.proposers:
+            proposer.observe(self, token, forced)
         text = self._stops.feed(
             self.workspace.vocabulary.piece(token, special=self.generation.special)
         )
@@ -385,6 +368,6 @@ class Generation(Job[Outcome]):
             self._shift()
             self._take_input()
 
-    def _restart_drafter(self) -> None:
-        if self.drafter:
-            self.drafter.reset(self.text_tokens)
+    def _reset_proposers(self) -> None:
+        for proposer in self.proposers:
+            proposer.reset(self)

@@ -72,6 +72,8 @@ class Job(Generic[_R]):
     best = 0
     # The least common prefix, in tokens, for which it waits for another job to compute it.
     patience = 4
+    # The token that its proposers expect from the batch in flight.
+    guess: int | None = None
 
     def __init__(
         self, workspace: Workspace, tokens: list[int], config: JobConfig, tape: Tape | None = None
@@ -127,14 +129,9 @@ class Job(Generic[_R]):
         return without_media(self.tape.tokens) if self.images else self.tape.tokens
 
     @property
-    def steady(self) -> bool:
-        """Whether it will want a step after the one in flight, unless its token ends the text."""
+    def can_pipeline(self) -> bool:
+        """Whether its next batch may be launched before the token in flight is committed."""
         return False
-
-    @property
-    def foreseen(self) -> int | None:
-        """The token that its drafter expects next."""
-        return None
 
     @property
     def expected_output(self) -> int:
@@ -149,19 +146,19 @@ class Job(Generic[_R]):
         """The positions in that range whose logits it needs."""
         raise NotImplementedError
 
-    def meanwhile(self) -> None:
-        """Do what need not wait for the logits of the step that is being computed."""
-
-    def draw(self, row: Logits) -> Draw | None:
-        """What to sample from its first row of a step, if anything."""
+    def prepare_draw(self) -> Draw | None:
+        """How to sample from its first row of the batch in flight, if at all."""
         return None
 
-    def consume(self, rows: Logits, draft: list[int], first: Sampled | None = None) -> None:
+    def consume(self, rows: Logits, draft: Sequence[int], first: Sampled | None = None) -> None:
         """Take the logits of a step, which are valid only during this call, and what was drawn."""
         raise NotImplementedError
 
     def end(self) -> None:
         """Leave the tape in order, whether the job succeeded or not."""
+
+    def leave_proposers(self) -> None:
+        """Have its proposers forget it, even if `end` failed."""
 
     def result(self) -> _R:
         """The outcome of a job that is done."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from llamaloom.engine.jobs.generation import Generation
@@ -64,9 +65,9 @@ class Steering(Generation):
         self._unsettled, self._forced = tuple(tokens), True
         if self.dropped > dropped:
             self._settle_last()
-            self._restart_drafter()
+            self._reset_proposers()
 
-    def consume(self, rows: Logits, draft: list[int], first: Sampled | None = None) -> None:
+    def consume(self, rows: Logits, draft: Sequence[int], first: Sampled | None = None) -> None:
         if len(rows) and not self._sampled:
             self.tape.logits = rows[0].copy()
             self._expect_rollback()

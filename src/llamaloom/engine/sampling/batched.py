@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,8 +16,8 @@ from llamaloom.kernels.draws import Drawn, Order, sampling_loops
 from llamaloom.vocabulary import Logits
 
 Sampled = tuple[Choice, TokenLogprob | None]
-# Samples from a row of logits for each draw, given the rows' ids if they hold only their best.
-Prepared = Callable[[Logits, list[list[int]] | None], list[Sampled | BaseException]]
+# Samples from a batch's logits, given each row's ids if it holds only its best. Keyed by row.
+SampleRows = Callable[[Logits, list[list[int]] | None], dict[int, Sampled | BaseException]]
 
 
 @dataclass(slots=True)
@@ -71,19 +71,21 @@ class Sampler:
                 found[index] = error
         return [_by_id(found[index], draw.ids) for index, draw in enumerate(draws)]
 
-    def prepared(self, draws: Sequence[Draw], size: int) -> Prepared:
-        """`sample`, with as much done as can be before the rows, of `size` logits, are there."""
+    def prepare(self, draws: Mapping[int, Draw], size: int) -> SampleRows:
+        """`sample` for a draw on each of some rows, of `size` logits, that are not computed yet."""
         run = None
-        if self.loops and all(map(_needs_only_a_token, draws)):
+        if self.loops and draws and all(map(_needs_only_a_token, draws.values())):
             row = np.empty(size, np.float32)
-            run = self.loops.planned([_order(draw, row) for draw in draws], size)
+            run = self.loops.planned([_order(draw, row) for draw in draws.values()], size)
 
-        def sample(logits: Logits, ids: list[list[int]] | None) -> list[Sampled | BaseException]:
-            if run and not ids and min(tokens := run(logits)) >= 0:
-                return [(Choice(token), None) for token in tokens]
-            for index, draw in enumerate(draws):
+        def sample(
+            logits: Logits, ids: list[list[int]] | None
+        ) -> dict[int, Sampled | BaseException]:
+            if run and not ids and len(logits) == len(draws) and min(tokens := run(logits)) >= 0:
+                return {index: (Choice(token), None) for index, token in enumerate(tokens)}
+            for index, draw in draws.items():
                 draw.raw, draw.ids = logits[index], ids[index] if ids else None
-            return self.sample(draws)
+            return dict(zip(draws, self.sample(list(draws.values())), strict=True))
 
         return sample
 

@@ -9,8 +9,8 @@ from typing import Any, Literal
 from llamaloom import checks
 from llamaloom.engine.jobs.job import Job
 from llamaloom.engine.jobs.steering import Steering
-from llamaloom.engine.scheduling.plan import demands
 from llamaloom.engine.scheduling.policies import Demand
+from llamaloom.engine.scheduling.scheduler import demands
 
 Dispatch = Literal["immediate", "manual"] | float | Callable[[Sequence[Demand]], bool]
 

@@ -1,67 +1,89 @@
-"""One job's rows in a batch, and the sampling of a batch's first tokens."""
+"""What the scheduler decides for one batch, as frozen data."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence, Set
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from llamaloom.engine.jobs.job import Job, Workspace
-from llamaloom.engine.sampling.batched import Draw, Sampled
-from llamaloom.engine.scheduling.policies import Demand
+from llamaloom.engine.backend import Adapters
+from llamaloom.engine.jobs.job import Job
+from llamaloom.engine.sampling.batched import Sampled
 from llamaloom.native.batch import Span
-from llamaloom.vocabulary import Logits
 
-FirstTokens = dict[Job[Any], Sampled | BaseException]
+# Once one job in so many gets the token that its proposers guessed, drafts may gain more than
+# pipelining does.
+_JOBS_PER_HIT = 4
 
 
-@dataclass(slots=True)
-class Part:
-    """The tokens of a job's tape from `start` to `end`, and a draft after them."""
+class Entry(NamedTuple):
+    """One job's rows: the tokens of its tape from `start` to `end`, then a draft.
+
+    The positions in `outputs` get logits, and so does each draft token.
+    """
 
     job: Job[Any]
+    slot: int
     start: int
     end: int
     outputs: Sequence[int]
-    draft: list[int] = field(default_factory=list)
+    draft: Sequence[int] = ()
+
+    @property
+    def rows(self) -> int:
+        """Its tokens in the batch."""
+        return self.end - self.start + len(self.draft)
 
     def span(self) -> Span:
         """What the backend is given."""
-        tape = self.job.tape
-        assert tape.slot is not None
+        job = self.job
         outputs = [*self.outputs, *range(self.end, self.end + len(self.draft))]
-        tokens = tape.tokens[self.start : self.end] + self.draft
-        span = Span(tape.slot, self.start, tokens, outputs, self.job.best)
-        return self.job.images.filled(span, tape.tokens) if self.job.images else span
+        tokens = [*job.tape.tokens[self.start : self.end], *self.draft]
+        span = Span(self.slot, self.start, tokens, outputs, job.best)
+        return job.images.filled(span, job.tape.tokens) if job.images else span
 
 
-def demands(jobs: Sequence[Job[Any]]) -> list[Demand]:
-    """What policies see of the jobs."""
-    return [
-        Demand(
-            job.id, job.tape.pending, job.config.priority, job.generating, job.streaming, job.caller
-        )
-        for job in jobs
-    ]
+@dataclass(frozen=True)
+class Plan:
+    """One batch. It has at least one entry, and at most one for each job."""
+
+    entries: tuple[Entry, ...]
+
+    @property
+    def jobs(self) -> list[Job[Any]]:
+        """The job of each entry."""
+        return [entry.job for entry in self.entries]
+
+    @property
+    def adapters(self) -> Adapters:
+        """The LoRA adapters, which all its jobs share."""
+        return self.entries[0].job.tape.key.adapters
+
+    def spans(self) -> list[Span]:
+        """What the backend is given."""
+        return [entry.span() for entry in self.entries]
+
+    def logit_rows(self) -> Iterator[tuple[Entry, slice]]:
+        """Each entry, with its rows of the batch's logits."""
+        end = 0
+        for entry in self.entries:
+            start, end = end, end + len(entry.outputs) + len(entry.draft)
+            yield entry, slice(start, end)
 
 
-def rows_of(parts: Sequence[Part], logits: Logits) -> list[Logits]:
-    """Each part's own rows of a batch's logits."""
-    ends = list(itertools.accumulate(len(part.outputs) + len(part.draft) for part in parts))
-    return [logits[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+@dataclass(frozen=True)
+class NextDecode:
+    """A batch of one token for each job, planned before those tokens have been sampled."""
 
+    plan: Plan
+    end_tokens: Set[int]
 
-def first_tokens(workspace: Workspace, parts: Sequence[Part], rows: list[Logits]) -> FirstTokens:
-    """Each job's first token. One that follows a draft token depends on that being right."""
-    asking = [(part.job, own[0]) for part, own in zip(parts, rows, strict=True) if len(own)]
-    shortlists = workspace.memory.backend.shortlisted
-    draws: dict[Job[Any], Draw] = {}
-    for index, (job, row) in enumerate(asking):
-        try:
-            if not job.done and (draw := job.draw(row)):
-                draw.ids = shortlists[index] if shortlists else None
-                draws[job] = draw
-        except BaseException as error:
-            job.fail(error)
-    return dict(zip(draws, workspace.sampler.sample(list(draws.values())), strict=True))
+    def spans(self, sampled: Collection[Sampled | BaseException]) -> list[Span] | None:
+        """The batch for those tokens. None if a job ends with its token, or if drafts look good."""
+        spans, hits = [], 0
+        for entry, one in zip(self.plan.entries, sampled, strict=True):
+            if isinstance(one, BaseException) or (token := one[0].token) in self.end_tokens:
+                return None
+            spans.append(Span(entry.slot, entry.start, [token], entry.outputs, entry.job.best))
+            hits += token == entry.job.guess
+        return spans if hits * _JOBS_PER_HIT < len(spans) else None

@@ -1,194 +1,137 @@
-"""Predicts that the text goes on as it did after the longest earlier copy of its end."""
+"""The default proposer: it drafts what followed the longest earlier copy of the text's end."""
 
 from __future__ import annotations
 
-import sys
-from array import array
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections import OrderedDict
+from collections.abc import Hashable
 
-_SEPARATOR = -1
-_HISTORY_TOKENS = 16_384
-# After a copy this long breaks off, it is looked for again within so many tokens on either side.
-_LONG_COPY = 8
-_DETOUR = 12
-_UTF_32 = f"utf-32-{sys.byteorder[0]}e"
+from llamaloom.engine.speculation.proposer import Offer, Proposer, Request, Room
+from llamaloom.engine.speculation.suffix_match import History, Match, SuffixMatcher
+from llamaloom.engine.speculation.throttle import HitRates
 
-
-class Match(NamedTuple):
-    """The last `length` tokens also end just before `source[end]`."""
-
-    length: int
-    source: list[int]
-    end: int
-    from_history: bool
-    # Whether it takes up a long copy that a small change had interrupted.
-    resumed: bool = False
-
-    def continuation(self, limit: int) -> list[int]:
-        """What followed that copy."""
-        tokens = self.source[self.end : self.end + limit]
-        if self.from_history:
-            return tokens[: tokens.index(_SEPARATOR)] if _SEPARATOR in tokens else tokens
-        # A copy that runs into the end of the text is a loop, and goes round again.
-        return (tokens * -(-limit // len(tokens)))[:limit] if tokens else []
+# The chance that a copy goes on, by the least length of the match, until it has been observed.
+_PRIORS = ((32, 0.96), (16, 0.92), (8, 0.8), (6, 0.65), (4, 0.5), (3, 0.4), (2, 0.28), (1, 0.12))
+# A copy that resumes where it broke off is as likely to go on as one this much longer.
+_RESUMED_BONUS = 6
+_LONGEST_DRAFT = 63
+_HOPELESS = 0.08
+_HISTORIES = 16
 
 
-class Text:
-    """Tokens, and the longest of their suffixes that also occurs earlier.
+class SuffixProposer(Proposer):
+    """Searches a request's own tokens, and recent outputs with the same cache salt."""
 
-    They are searched as a string with a character for each, so a prompt needs no index.
+    def __init__(self) -> None:
+        self._rates = HitRates()
+        self._histories: OrderedDict[str, History] = OrderedDict()
+        self._searches: dict[Request, _Search] = {}
+
+    def reset(self, request: Request) -> None:
+        earlier = self._searches.get(request)
+        history = earlier.history if earlier else self._history(request.tape.key.salt)
+        self._searches[request] = _Search(request.text_tokens, history, self._rates, request.style)
+
+    def offer(self, request: Request, room: Room) -> Offer | None:
+        search = self._searches[request]
+        if room.crowded and search.missed:
+            return None
+        draft, chances = search.draft(room.most)
+        draft = draft and request.usable(draft)
+        return Offer(chances[: len(draft)], draft) if draft else None
+
+    def observe(self, request: Request, token: int, forced: bool) -> None:
+        self._searches[request].append(token, forced)
+
+    def guess(self, request: Request) -> int | None:
+        return _next_token(self._searches[request].match())
+
+    def forget(self, request: Request) -> None:
+        if (search := self._searches.pop(request, None)) and request.output:
+            search.history.add(request.output)
+
+    def clear(self) -> None:
+        self._histories.clear()
+
+    def _history(self, salt: str) -> History:
+        history = self._histories.setdefault(salt, History())
+        self._histories.move_to_end(salt)
+        if len(self._histories) > _HISTORIES:
+            self._histories.popitem(last=False)
+        return history
+
+
+class _Search:
+    """One request's longest match.
+
+    Each token shows whether a draft would have been right, so the rates of acceptance stay current
+    even while nothing is drafted.
     """
 
-    def __init__(self) -> None:
-        self.tokens: list[int] = []
-        # The length of that suffix, and where its first copy ends.
-        self.repeat = (0, 0)
-        self._text = ""
+    def __init__(
+        self, prompt: list[int], history: History, rates: HitRates, style: Hashable
+    ) -> None:
+        self.history = history
+        self._rates = rates
+        self._style = style
+        self._prompt = list(prompt)
+        # Built on first use, so that a request in the queue costs no time or memory.
+        self._matcher: SuffixMatcher | None = None
+        # Tokens that the matcher has yet to see, each with whether it was forced.
+        self._unseen: list[tuple[int, bool]] = []
+        self._match: Match | None = None
 
-    def extend(self, tokens: list[int]) -> None:
-        """Append `tokens`."""
-        length, end = self.repeat
-        self.tokens += tokens
-        self._text += _characters(tokens)
-        if length and self.tokens[end : end + len(tokens)] == tokens:
-            self.repeat = (length + len(tokens), end + len(tokens))
-        elif tokens:
-            self.repeat = self._search(min(length + len(tokens), len(self.tokens) - 1))
+    @property
+    def missed(self) -> bool:
+        """Whether the last token is not the one that it would have drafted."""
+        if self._match is None or len(self._unseen) != 1:
+            return False
+        return _next_token(self._match) != self._unseen[0][0]
 
-    def _search(self, most: int) -> tuple[int, int]:
-        """Most repeats are short, so the length doubles until it is too long, then bisects."""
-        text, low, start = self._text, 0, 0
-        while low < most:
-            length = min(2 * low + 1, (low + most + 1) // 2)
-            # The first copy of a longer suffix ends no earlier than that of a shorter one.
-            found = text.find(text[-length:], max(0, start + low - length), -1)
-            if found < 0:
-                most = length - 1
-            else:
-                low, start = length, found
-        return low, start + low
-
-
-def _characters(tokens: list[int]) -> str:
-    try:
-        return array("I", tokens).tobytes().decode(_UTF_32, "surrogatepass")
-    except UnicodeDecodeError:
-        # Ids that share a character can only make a draft wrong.
-        return _characters([token % sys.maxunicode for token in tokens])
-
-
-class Automaton:
-    """A suffix automaton: appending and matching take constant time a token, amortised."""
-
-    def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self._next: list[dict[int, int]] = [{}]
-        self._link = [-1]
-        self._length = [0]
-        self._end = [0]
-        self._last = 0
-
-    def extend(self, tokens: Iterable[int]) -> None:
-        """Append `tokens`."""
-        edges, link, length, end = self._next, self._link, self._length, self._end
-        for token in tokens:
-            self.tokens.append(token)
-            state, new = self._last, len(edges)
-            edges.append({})
-            link.append(0)
-            length.append(len(self.tokens))
-            end.append(len(self.tokens))
-            while state >= 0 and token not in edges[state]:
-                edges[state][token] = new
-                state = link[state]
-            if state >= 0:
-                link[new] = self._split(state, token)
-            self._last = new
-
-    def follow(self, state: int, length: int, token: int) -> tuple[int, int, int]:
-        """Extend another text's longest match by `token`: the new state, length and end."""
-        # States are split as this text grows, which can leave an old match in a parent.
-        while state and length <= self._length[self._link[state]]:
-            state = self._link[state]
-        while state and token not in self._next[state]:
-            state = self._link[state]
-            length = self._length[state]
-        state = self._next[state].get(token, 0)
-        return state, length + 1 if state else 0, self._end[state]
-
-    def _split(self, state: int, token: int) -> int:
-        edges, link, length = self._next, self._link, self._length
-        target = edges[state][token]
-        if length[target] == length[state] + 1:
-            return target
-        clone = len(edges)
-        edges.append(edges[target].copy())
-        link.append(link[target])
-        length.append(length[state] + 1)
-        self._end.append(self._end[target])
-        while state >= 0 and edges[state].get(token) == target:
-            edges[state][token] = clone
-            state = link[state]
-        link[target] = clone
-        return clone
-
-
-class History:
-    """Recent outputs, in two generations: the older goes when the newer is full."""
-
-    def __init__(self, capacity: int = _HISTORY_TOKENS) -> None:
-        self.generations = [Automaton()]
-        self._capacity = capacity // 2
-
-    def add(self, output: list[int]) -> None:
-        """Remember a finished output."""
-        output = output[: self._capacity - 1]
-        if len(self.generations[0].tokens) + len(output) >= self._capacity:
-            self.generations = [Automaton(), self.generations[0]]
-        self.generations[0].extend([*output, _SEPARATOR])
-
-
-class SuffixMatcher:
-    """Follows one growing text."""
-
-    def __init__(self, history: History) -> None:
-        self._own = Text()
-        self._cursors = [(past, (0, 0, 0)) for past in history.generations]
-        # The end of the last long copy in its source, and in the text.
-        self._copy: tuple[int, int] | None = None
-
-    def extend(self, tokens: list[int], *, output: bool = True) -> None:
-        """Append to the text. Only output is looked for in the history."""
-        self._own.extend(tokens)
-        length, end = self._own.repeat
-        if output and length >= _LONG_COPY:
-            self._copy = (end, len(self._own.tokens))
-        for token in tokens if output else ():
-            self._cursors = [(past, past.follow(*at[:2], token)) for past, at in self._cursors]
+    def append(self, token: int, forced: bool) -> None:
+        """Add a token. The search itself waits for `match`."""
+        if forced and self._matcher is None:
+            self._prompt.append(token)
+        else:
+            self._unseen.append((token, forced))
+            self._built()
 
     def match(self) -> Match:
-        """The longest match; on a tie, the one in this text."""
-        length, end = self._own.repeat
-        best = Match(length, self._own.tokens, end, False)
-        for past, (_, length, end) in self._cursors:
-            if length > best.length and past.tokens[end] != _SEPARATOR:
-                best = Match(length, past.tokens, end, True)
-        return (self._resumed() if best.length < _LONG_COPY else None) or best
+        """The longest match of all the tokens so far."""
+        matcher = self._built()
+        match = self._match or matcher.match()
+        for token, forced in self._unseen:
+            if match.length and not forced:
+                self._rates.observe(self._kind(match, 0)[0], match.continuation(1) == [token])
+            matcher.extend([token])
+            match = matcher.match()
+        self._unseen, self._match = [], match
+        return match
 
-    def _resumed(self) -> Match | None:
-        tokens = self._own.tokens
-        if self._copy is None or len(tokens) - self._copy[1] > _DETOUR + _LONG_COPY:
-            return None
-        source, broke = self._copy
-        best = None
-        for end in range(source, min(source + _DETOUR + _LONG_COPY, broke)):
-            length = 0
-            while (
-                length < min(end, len(tokens) - broke)
-                and tokens[end - 1 - length] == tokens[-1 - length]
-            ):
-                length += 1
-            if length > (best.length if best else 0):
-                best = Match(length, tokens, end, False, True)
-        return best
+    def draft(self, limit: int) -> tuple[list[int], list[float]]:
+        """What followed the longest match, and the chance that it is right up to each token."""
+        if not (match := self.match()).length:
+            return [], []
+        draft = match.continuation(min(limit, _LONGEST_DRAFT))
+        chance, chances = 1.0, []
+        for offset in range(len(draft)):
+            chance *= self._rates.rate(*self._kind(match, offset))
+            if chance < _HOPELESS:
+                break
+            chances.append(chance)
+        return draft[: len(chances)], chances
+
+    def _built(self) -> SuffixMatcher:
+        if self._matcher is None:
+            self._matcher = SuffixMatcher(self.history)
+            self._matcher.extend(self._prompt, output=False)
+            self._prompt = []
+        return self._matcher
+
+    def _kind(self, match: Match, offset: int) -> tuple[Hashable, float]:
+        length = match.length + offset + _RESUMED_BONUS * match.resumed
+        least, prior = next(row for row in _PRIORS if length >= row[0])
+        return (self._style, match.from_history, match.resumed and length < 16, least), prior
+
+
+def _next_token(match: Match) -> int | None:
+    return next(iter(match.continuation(1)), None) if match.length else None

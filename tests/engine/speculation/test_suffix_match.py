@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llamaloom.engine.speculation.suffix import History, SuffixMatcher, Text
+from llamaloom.engine.speculation.suffix_match import History, SuffixMatcher, Text
 
 texts = st.lists(st.integers(0, 2), max_size=12)
 
