@@ -36,6 +36,12 @@ class Pattern:
         rest = [*self.places[self.at :], None]
         return rest[: rest.index(None)]
 
+    def joined(self, token):
+        return token
+
+    def renewal(self):
+        return None
+
     def advance(self, token):
         assert self.allows(token)
         self.at += 1

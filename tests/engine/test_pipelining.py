@@ -108,3 +108,17 @@ def test_a_pool_that_could_not_grow_is_tried_again_amid_pipelined_steps():
     while (ready := core.ready()) and core.workspace.memory.ceiling < backend.pool_size:
         core.step(ready, 64)
     assert 256 <= len(backend.batches) <= 256 + 64
+
+
+def test_a_failure_on_the_host_leaves_no_batch_in_flight_and_no_thread_borrowed(monkeypatch):
+    core, backend = open_core()
+    job = add(core, [1], max_tokens=50)
+    with monkeypatch.context() as patch:
+        patch.setattr(core.scheduler, "schedule_ahead", lambda _: 1 / 0)
+        drain(core)
+    assert isinstance(job.mailbox.outcome.exception(0), ZeroDivisionError)
+    assert backend.launched is None
+    assert backend.used == core.runner._claim._budget._lent == 0
+    later = add(core, [1], max_tokens=9)
+    drain(core)
+    assert_equals_solo(later, [1])

@@ -49,7 +49,7 @@ generations = st.fixed_dictionaries(
     }
 )
 patterns = st.sampled_from([None, None, (1, 3, None, None, 5, 7, 7, None, 1) * 3, (None, 3, 3, 3)])
-drafters = st.sampled_from([None, "auto", "auto", Oracle(4), Oracle(5, 2), Oracle(3, 0)])
+speculations = st.sampled_from([None, "auto", "auto", Oracle(4), Oracle(5, 2), Oracle(3, 0)])
 
 
 @pytest.fixture(autouse=True)
@@ -101,23 +101,23 @@ class Requests(RuleBasedStateMachine):
         tail=tails,
         generation=generations,
         pattern=patterns,
-        drafter=drafters,
+        speculate=speculations,
         key=st.sampled_from(KEYS),
         priority=st.sampled_from([0, 0, 1]),
         shift=st.sampled_from([None, None, Shift(size=9)]),
         streaming=st.booleans(),
     )
-    def submit(self, stem, tail, generation, pattern, drafter, key, priority, shift, streaming):
+    def submit(self, stem, tail, generation, pattern, speculate, key, priority, shift, streaming):
         prompt = (self.stems[-stem % len(self.stems)] + tail)[: CONTEXT - 1]
         constraint = pattern and Pattern(pattern)
         generation = GenerationConfig(
             **generation, constraint=(lambda: constraint) if pattern else None
         )
         config = JobConfig(priority, None, shift, key)
-        if drafter == "auto":
+        if speculate == "auto":
             proposers = self.core.scheduler.speculator.proposers
         else:
-            proposers = [UserProposer(drafter, SIZE)] if drafter else []
+            proposers = [UserProposer(speculate, SIZE)] if speculate else []
         workspace = self.core.workspace
         job = Completion(
             workspace, prompt, config, generation, proposers=proposers, streaming=streaming
@@ -205,6 +205,9 @@ class Requests(RuleBasedStateMachine):
                 job.generation.logprobs is None
                 or [p.id for p in outcome.logprobs] == outcome.tokens
             )
+        suffix, *models = self.core.scheduler.speculator.proposers
+        assert not suffix._searches
+        assert not any(model._tapes or model._unverified for model in models)
         drafts = self.core.workspace.stats.drafts
         assert drafts.proposed == drafts.accepted + drafts.refuted + drafts.unused
         self.core.scheduler.cache.clear()

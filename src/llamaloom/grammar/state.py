@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from llamaloom import checks
 from llamaloom.errors import GrammarError
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from llamaloom.grammar.compiler import Program
+    from llamaloom.host.promise import Promise
 
 _LONG_FORCED_TEXT = 1024
 _TOKENS_PER_REPLAY = 32
@@ -112,6 +113,13 @@ class GrammarState:
             return token
         longer = self._tokenizer.joined(token, following)
         return longer if longer != token and self.allows(longer) else token
+
+    def renewal(self) -> Promise[Any] | None:
+        """For the engine. Always None, since this state renews its lexer without waiting."""
+        return None
+
+    def resume(self) -> None:
+        """For the engine, which calls it only after a `renewal`."""
 
     def advance(self, token: int) -> None:
         """Move past `token`. Raises `GrammarError`, and stays in place, if it breaks the grammar.

@@ -32,6 +32,9 @@ class Only:
     def allows(self, token):
         return bool(self.allowed[token])
 
+    def joined(self, token):
+        return token
+
     def mask(self):
         self.masks += 1
         return self.allowed

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -269,15 +269,15 @@ class Generation(Job[Outcome]):
     def _current_constraint(self) -> Constraint | None:
         if not self._asked and self.generation.constraint:
             self._constraint, self._asked = self.generation.constraint(), True
-        if self._renewal:
+        if self._renewal and self._constraint:
             self._renewal = None
-            cast(Any, self._constraint).resume()
+            self._constraint.resume()
         return self._constraint
 
     def _postponed(self) -> bool:
         """Whether the constraint must be renewed. The job then steps back, to draw again later."""
-        renewal = getattr(self._constraint, "renewal", None)
-        if promise := renewal and renewal():
+        promise = self._constraint.renewal() if self._constraint else None
+        if promise:
             self._renewal = promise
             self._masks.clear()
             self._drop_draft()

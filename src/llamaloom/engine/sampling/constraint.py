@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from llamaloom.host.promise import Promise
 
 
 class Constraint(Protocol):
@@ -14,12 +16,6 @@ class Constraint(Protocol):
 
     Only committed tokens are passed to `advance`, so a constraint never has to roll back.
     The engine calls these methods between batches: they must be quick.
-
-    It may also have `joined(token) -> int`, which swaps a sampled token for a longer one that
-    takes in the start of the text forced after it, or for the token that it stands for.
-
-    One that must sometimes do slow work has `renewal() -> Promise | None`, which is asked before
-    each commit. Given a promise, the job drops the token, waits, calls `resume()` and draws again.
     """
 
     def allows(self, token: int) -> bool:
@@ -33,6 +29,18 @@ class Constraint(Protocol):
 
     def forced(self) -> list[int]:
         """The tokens that must come next, if any, without advancing. Never an end token."""
+
+    def joined(self, token: int) -> int:
+        """The token to commit for a sampled one, such as a longer one that takes in forced text."""
+
+    def renewal(self) -> Promise[Any] | None:
+        """Slow work that must finish first, if there is any. It is asked before each commit.
+
+        Given a promise, the job drops its token, waits, calls `resume` and samples again.
+        """
+
+    def resume(self) -> None:
+        """Go on after the promise of `renewal` is done."""
 
     def advance(self, token: int) -> None:
         """Commit `token`. Raises `GrammarError` if it may not come next."""

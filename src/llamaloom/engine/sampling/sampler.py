@@ -191,8 +191,7 @@ def likeliest(raw: Logits, count: int) -> tuple[float, tuple[tuple[int, float], 
 
 def joined(token: int, logits: Logits, banned: Sequence[int], constraint: Constraint | None) -> int:
     """The token that the constraint would have in the place of `token`, unless that is banned."""
-    join = getattr(constraint, "joined", None)
-    longer: int = join(token) if join else token
+    longer = constraint.joined(token) if constraint else token
     return longer if logits[longer] > -np.inf and longer not in banned else token
 
 

@@ -1,1 +1,1 @@
-"""Drafters, and the decision of how much of a draft pays."""
+"""Proposers of drafts, and the decision of how much of a draft pays."""
