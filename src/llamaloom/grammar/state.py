@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from llamaloom import checks
 from llamaloom.errors import GrammarError
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
     from numpy.typing import NDArray
 
+    from llamaloom.engine.sampling.constraint import Renewal
     from llamaloom.grammar.compiler import Program
-    from llamaloom.host.promise import Promise
 
 _LONG_FORCED_TEXT = 1024
 _TOKENS_PER_REPLAY = 32
@@ -114,7 +114,7 @@ class GrammarState:
         longer = self._tokenizer.joined(token, following)
         return longer if longer != token and self.allows(longer) else token
 
-    def renewal(self) -> Promise[Any] | None:
+    def renewal(self) -> Renewal | None:
         """For the engine. Always None, since this state renews its lexer without waiting."""
         return None
 

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,12 +20,11 @@ from llamaloom.engine.jobs.stops import Preamble, StopMatcher
 from llamaloom.engine.kv.tape import Tape
 from llamaloom.engine.profile import STREAMING_CHUNK
 from llamaloom.engine.sampling.batched import Draw, Sampled
-from llamaloom.engine.sampling.constraint import Constraint
+from llamaloom.engine.sampling.constraint import Constraint, Renewal
 from llamaloom.engine.sampling.sampler import Choice, Sampling
 from llamaloom.engine.speculation.proposer import ForcedTokens, Proposer
 from llamaloom.errors import GrammarError, InputError
 from llamaloom.events import TokenLogprob
-from llamaloom.host.promise import Promise
 from llamaloom.stats import DraftStats
 from llamaloom.vocabulary import Logits
 
@@ -108,7 +107,7 @@ class Generation(Job[Outcome]):
         self._certain = False
         self._constraint: Constraint | None = None
         self._asked = False
-        self._renewal: Promise[Any] | None = None
+        self._renewal: Renewal | None = None
         # Once it is known, the mask for the next token.
         self._masks: list[NDArray[np.bool_] | None] = []
         self._skips_rows = generation.logprobs is None and generation.sampling.processor is None
@@ -118,7 +117,7 @@ class Generation(Job[Outcome]):
 
     @property
     def generating(self) -> bool:  # type: ignore[override]
-        """Whether it is past its prompt, and past any long replay."""
+        """Whether it is decoding: past its prefill, and past any long replay."""
         return self._sampled and self.tape.pending <= STREAMING_CHUNK
 
     @property
@@ -276,14 +275,14 @@ class Generation(Job[Outcome]):
 
     def _postponed(self) -> bool:
         """Whether the constraint must be renewed. The job then steps back, to draw again later."""
-        promise = self._constraint.renewal() if self._constraint else None
-        if promise:
-            self._renewal = promise
+        renewal = self._constraint.renewal() if self._constraint else None
+        if renewal:
+            self._renewal = renewal
             self._masks.clear()
             self._drop_draft()
             self._need_last_logits()
-            promise.when_done(self.wake)
-        return bool(promise)
+            renewal.when_done(self.wake)
+        return bool(renewal)
 
     def _mask(self) -> NDArray[np.bool_] | None:
         if not (self.generation.constraint and self.generation.sampling.temperature):

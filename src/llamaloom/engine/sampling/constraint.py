@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from llamaloom.host.promise import Promise
+
+class Renewal(Protocol):
+    """Work on another thread, such as a `Promise`."""
+
+    def done(self) -> bool:
+        """Whether it has ended."""
+
+    def when_done(self, callback: Callable[[], object], /) -> None:
+        """Call `callback` once it has."""
 
 
 class Constraint(Protocol):
@@ -33,14 +41,14 @@ class Constraint(Protocol):
     def joined(self, token: int) -> int:
         """The token to commit for a sampled one, such as a longer one that takes in forced text."""
 
-    def renewal(self) -> Promise[Any] | None:
+    def renewal(self) -> Renewal | None:
         """Slow work that must finish first, if there is any. It is asked before each commit.
 
-        Given a promise, the job drops its token, waits, calls `resume` and samples again.
+        If there is, the job drops its token, waits, calls `resume` and samples again.
         """
 
     def resume(self) -> None:
-        """Go on after the promise of `renewal` is done."""
+        """Go on once that work is done."""
 
     def advance(self, token: int) -> None:
         """Commit `token`. Raises `GrammarError` if it may not come next."""

@@ -1,4 +1,4 @@
-"""Decides which jobs hold a slot and cells, and takes them back when they run short."""
+"""Admits jobs to the KV cache, and preempts them when its slots or cells run short."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class Admission:
         if newcomers := len(set(self.running) - before):
             # Growing copies the state, so it is cheapest before the newcomers have any.
             needed = sum(job.tape.pending + job.expected_output for job in self.running)
-            # Behind a lone leader the wave may still be arriving, so its size is not known yet.
+            # If only one job started, more that share its prefix may still be arriving.
             self._grow_for(needed + (_cells_to_come(following) if newcomers > 1 else 0))
 
     def _start_waiting(self) -> list[tuple[Job[Any], int]]:
@@ -124,7 +124,7 @@ class Admission:
         self._memory.attach(tape)
 
     def pause_newest(self) -> bool:
-        """Put aside the job that has the least claim to go on, unless it is the only one."""
+        """Preempt a blocked job, or else the newest of the lowest priority, but never the last."""
         if len(self.running) < 2:
             return False
         self._pause(max(self.running, key=lambda job: (job.blocked, job.rank)))

@@ -1,4 +1,4 @@
-"""Shares the sequences among callers, however many jobs each has. A job with none stands alone."""
+"""Shares the running slots evenly among clients. A job with no `caller` is its own client."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _J = TypeVar("_J", bound=_Job)
 
 
 def next_in_turn(waiting: Iterable[_J], running: Sequence[_J], count: int) -> list[_J]:
-    """`count` of the jobs that wait in order of rank. Within a priority, who holds least leads."""
+    """The next `count` to admit: by priority, then the caller with the fewest jobs running."""
     held = Counter(job.caller for job in running)
     turns: dict[_J, int] = {}
     firsts = 0
@@ -33,7 +33,7 @@ def next_in_turn(waiting: Iterable[_J], running: Sequence[_J], count: int) -> li
 
 
 def beyond_share(job: _J, running: Sequence[_J]) -> list[_J]:
-    """The jobs of the caller that holds most, if that is more than `job`'s would with one more."""
+    """The jobs to preempt for `job`: those of a caller that runs two or more beyond its own."""
     peers = [one for one in running if one.caller is not None and one.rank[0] == job.rank[0]]
     held = Counter(one.caller for one in peers)
     for caller, most in held.most_common(1):

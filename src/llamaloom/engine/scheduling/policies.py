@@ -1,4 +1,4 @@
-"""Shares one batch's rows among the requests that have tokens to compute."""
+"""Batching policies: each shares one batch's budget of tokens among the requests."""
 
 from __future__ import annotations
 
