@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Hashable
+
+from cachetools import LRUCache
 
 from llamaloom.engine.speculation.proposer import Offer, Proposer, Request, Room
 from llamaloom.engine.speculation.suffix_match import History, Match, SuffixMatcher
@@ -23,12 +24,12 @@ class SuffixProposer(Proposer):
 
     def __init__(self) -> None:
         self._rates = HitRates()
-        self._histories: OrderedDict[str, History] = OrderedDict()
+        self._histories: LRUCache[str, History] = LRUCache(_HISTORIES)
         self._searches: dict[Request, _Search] = {}
 
     def reset(self, request: Request) -> None:
-        earlier = self._searches.get(request)
-        history = earlier.history if earlier else self._history(request.tape.key.salt)
+        earlier, salt = self._searches.get(request), request.tape.key.salt
+        history = earlier.history if earlier else self._histories.setdefault(salt, History())
         self._searches[request] = _Search(request.text_tokens, history, self._rates, request.style)
 
     def offer(self, request: Request, room: Room) -> Offer | None:
@@ -51,13 +52,6 @@ class SuffixProposer(Proposer):
 
     def clear(self) -> None:
         self._histories.clear()
-
-    def _history(self, salt: str) -> History:
-        history = self._histories.setdefault(salt, History())
-        self._histories.move_to_end(salt)
-        if len(self._histories) > _HISTORIES:
-            self._histories.popitem(last=False)
-        return history
 
 
 class _Search:
