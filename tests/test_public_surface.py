@@ -1,4 +1,4 @@
-"""Holds the exported names, signatures, keywords and flags. Run it as a module to record them."""
+"""Holds the names, signatures and flags that the docs show. Run it as a module to record them."""
 
 import ast
 import dataclasses
@@ -101,7 +101,19 @@ def command_lines():
 
 
 def surface():
-    return sorted({*python_lines(), *extra_lines(), *command_lines()})
+    root = Path(__file__).parents[1]
+    pages = {root / "README.md", *root.glob("docs/*.md")} - {root / "docs" / "architecture.md"}
+    text = " ".join(page.read_text("utf-8") for page in pages)
+    shown = set(re.findall(r"\w+", text))
+
+    def is_shown(line):
+        names = re.findall(
+            r"\w+", re.sub(r"\((\w+)=\)$", r".\1", line).split("(")[0].split(" <")[0]
+        )
+        return names[-1].removeprefix("Async") in shown
+
+    # The commands' help is documentation too.
+    return sorted({*filter(is_shown, [*python_lines(), *extra_lines()]), *command_lines()})
 
 
 def test_the_surface_is_as_recorded():

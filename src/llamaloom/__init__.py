@@ -9,7 +9,7 @@ if _typing.TYPE_CHECKING:
 else:
     # The library is imported at the first use of a name, so that commands start quickly.
     def __getattr__(name: str) -> object:
-        # `from llamaloom import checks` asks here before it looks for the module.
+        # `from llamaloom import errors` asks here before it looks for the module.
         if name == "__all__" or (
             name.isidentifier() and name[0] != "_" and not _imports.find_spec(f"{__name__}.{name}")
         ):

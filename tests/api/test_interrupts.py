@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import llamaloom as ll
-from llamaloom.lazy import cached_property
+from llamaloom.host.lazy import cached_property
 from tests.support.tiny_encoders import write_bert
 
 

@@ -44,6 +44,6 @@ def test_the_package_lists_and_gives_its_names_before_any_was_used():
     for code in (
         "import llamaloom; assert 'LLM' in dir(llamaloom)",
         "from llamaloom import *; LLM",
-        "import sys; from llamaloom import checks; assert 'numpy' not in sys.modules",
+        "import sys; from llamaloom import errors; assert 'numpy' not in sys.modules",
     ):
         subprocess.run([sys.executable, "-c", code], check=True)

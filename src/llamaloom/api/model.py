@@ -11,11 +11,11 @@ from typing import Any, Literal, TypeAlias
 
 from typing_extensions import TypedDict, Unpack
 
-from llamaloom import checks
 from llamaloom.api.drivers.resource import AsyncResource, Front, WeightsOwner
 from llamaloom.api.options import check_keywords
 from llamaloom.api.sequence.context import AsyncContext, Context, ContextOptions
 from llamaloom.errors import InputError
+from llamaloom.host import checks
 from llamaloom.models.progress import OnProgress
 from llamaloom.native.vocabulary import NativeVocabulary
 from llamaloom.runtime.adapters import Adapter

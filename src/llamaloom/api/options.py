@@ -9,12 +9,12 @@ from typing import Any, Literal, TypeAlias
 
 from typing_extensions import TypedDict
 
-from llamaloom import checks
 from llamaloom.engine.kv.shift import Shift
 from llamaloom.engine.sampling.penalties import Dry
 from llamaloom.engine.sampling.sampler import LogitsProcessor, Xtc
 from llamaloom.engine.speculation.predictor import Speculate
 from llamaloom.grammar import Grammar, GrammarState
+from llamaloom.host import checks
 from llamaloom.runtime.adapters import Lora
 
 Overflow: TypeAlias = Literal["raise", "shift"] | Shift

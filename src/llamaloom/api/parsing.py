@@ -10,8 +10,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from llamaloom import checks
-from llamaloom.checks import option, parse
 from llamaloom.engine.jobs.generation import GenerationConfig
 from llamaloom.engine.jobs.job import JobConfig
 from llamaloom.engine.kv.tape import CacheKey
@@ -20,6 +18,8 @@ from llamaloom.engine.speculation.predictor import Speculate, checked_speculate
 from llamaloom.errors import InputError
 from llamaloom.grammar import Grammar
 from llamaloom.grammar.request import from_keywords
+from llamaloom.host import checks
+from llamaloom.host.checks import option, parse
 from llamaloom.models.recommendations import recommended_sampling
 from llamaloom.native.vocabulary import NativeVocabulary
 from llamaloom.runtime.runtime import Runtime

@@ -28,7 +28,7 @@ from llamaloom.grammar import Grammar
 from llamaloom.grammar.renewal import start_request
 from llamaloom.grammar.request import schema_of
 from llamaloom.host.images import ImageError, ImageFile
-from llamaloom.lazy import cached_property
+from llamaloom.host.lazy import cached_property
 from llamaloom.native.projector import Place
 from llamaloom.vocabulary import Vocabulary
 

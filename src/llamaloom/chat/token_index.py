@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from itertools import takewhile
 
 from llamaloom.errors import GrammarError
-from llamaloom.lazy import cached_property
+from llamaloom.host.lazy import cached_property
 from llamaloom.vocabulary import Vocabulary
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Protocol
 
-from llamaloom import checks
 from llamaloom.errors import GrammarError, InputError
 from llamaloom.grammar import lark
 from llamaloom.grammar.faults import find_fault
@@ -16,6 +15,7 @@ from llamaloom.grammar.gbnf import gbnf_to_lark
 from llamaloom.grammar.limits import MAX_SOURCE, check_text
 from llamaloom.grammar.schema.convert import DEFAULT_LAYOUT, LAYOUTS, Layout, embed, serialize
 from llamaloom.grammar.state import GrammarState
+from llamaloom.host import checks
 
 if TYPE_CHECKING:
     from llamaloom.vocabulary import Vocabulary

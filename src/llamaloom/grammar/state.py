@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from llamaloom import checks
 from llamaloom.errors import GrammarError
 from llamaloom.grammar.faults import explain
+from llamaloom.host import checks
 
 if TYPE_CHECKING:
     import numpy as np

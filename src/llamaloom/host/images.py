@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
-from llamaloom import checks
 from llamaloom.errors import InputError
+from llamaloom.host import checks
 from llamaloom.host.pixels import upright_rgb
 from llamaloom.host.sizes import format_bytes
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llamaloom.errors import ModelError
-from llamaloom.lazy import cached_property
+from llamaloom.host.lazy import cached_property
 from llamaloom.models import renewal
 from llamaloom.models.cache import Entry
 from llamaloom.models.importer.checkpoint import Checkpoint, describing_files

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llamaloom import checks
 from llamaloom.errors import ModelError
+from llamaloom.host import checks
 from llamaloom.host.files import cache_root, stamp, written_atomically
 from llamaloom.models.header import TOKENS, Header, TensorInfo, read_header
 from llamaloom.models.shards import shard_names

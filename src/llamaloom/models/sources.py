@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from llamaloom import checks
 from llamaloom.errors import InputError, ModelError
+from llamaloom.host import checks
 from llamaloom.models.shards import model_stem, shard_names
 
 _PART = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from llamaloom.errors import InputError, InsufficientMemoryError, ModelError
+from llamaloom.host.lazy import cached_property
 from llamaloom.kernels.device import Device
-from llamaloom.lazy import cached_property
 from llamaloom.native.base_context import Floats, float_rows
 from llamaloom.native.batch import Grid
 from llamaloom.native.handle import Handle

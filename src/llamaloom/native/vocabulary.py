@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from llamaloom import checks
 from llamaloom.errors import InputError, ModelError
-from llamaloom.lazy import cached_property
+from llamaloom.host import checks
+from llamaloom.host.lazy import cached_property
 from llamaloom.models.header import TOKENIZER_JSON
 from llamaloom.models.tokenizer_json import JsonTokenizer, describe_word_piece
 from llamaloom.native.handle import Handle

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
-from llamaloom import checks
 from llamaloom.engine.backend import Adapters
 from llamaloom.errors import InputError, ModelError
+from llamaloom.host import checks
 from llamaloom.host.interrupts import held_interrupts
 from llamaloom.models.inspection import GGUFInfo, read_gguf
 from llamaloom.models.progress import OnProgress, Progress

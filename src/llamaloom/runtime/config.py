@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from llamaloom import checks
-from llamaloom.checks import option
 from llamaloom.engine.cpu.threads import Claim
 from llamaloom.engine.scheduling.dispatch import Dispatch, checked_dispatch
 from llamaloom.engine.scheduling.policies import Policy, checked_policy, fair
 from llamaloom.errors import InputError
+from llamaloom.host import checks
+from llamaloom.host.checks import option
 from llamaloom.models.memory import CACHE_TYPES
 from llamaloom.models.progress import OnProgress
 from llamaloom.native.context import MAX_SLOTS

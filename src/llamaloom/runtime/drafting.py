@@ -5,10 +5,10 @@ from __future__ import annotations
 from contextlib import closing, nullcontext
 from dataclasses import replace
 
-from llamaloom import checks
 from llamaloom.engine.runner import ModelRunner
 from llamaloom.engine.speculation.draft_model import DraftModel
 from llamaloom.errors import ModelError
+from llamaloom.host import checks
 from llamaloom.native.vocabulary import NativeVocabulary
 from llamaloom.runtime import sizing
 from llamaloom.runtime.config import ContextConfig

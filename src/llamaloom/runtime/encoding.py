@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-from llamaloom import checks
 from llamaloom.encoder.engine import EncoderEngine
 from llamaloom.encoder.framing import Framer
 from llamaloom.engine.cpu.threads import Claim
+from llamaloom.host import checks
 from llamaloom.host.reservations import reserve
 from llamaloom.models.inspection import GGUFInfo
 from llamaloom.models.memory import estimate

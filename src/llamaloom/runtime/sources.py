@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from llamaloom import checks
+from llamaloom.host import checks
 from llamaloom.models.fetching import fetch
 from llamaloom.models.names import find_source, suggestions_for
 from llamaloom.models.progress import OnProgress

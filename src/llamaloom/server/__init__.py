@@ -1,6 +1,6 @@
 """A server for OpenAI's and Anthropic's clients. It needs the `server` extra: docs/server.md."""
 
-from llamaloom.extras import require
+from llamaloom.host.extras import require
 
 require("server", "fastapi", "prometheus_client", "uvicorn")
 

@@ -15,8 +15,8 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 import llamaloom as ll
-from llamaloom import checks
 from llamaloom.api.model import Source
+from llamaloom.host import checks
 from llamaloom.server.context import RouteContext
 from llamaloom.server.endpoint import Endpoint
 from llamaloom.server.http.access import Access

@@ -14,7 +14,7 @@ import pytest
 
 from llamaloom.bulk.readers.reader import Source
 from llamaloom.errors import Error, InputError
-from llamaloom.extras import MissingExtraError
+from llamaloom.host.extras import MissingExtraError
 
 TABLE = [["id", "text"], [1, 'Café, "bon"'], [2, "two\nlines"]]
 ROWS = [dict(zip(TABLE[0], cells, strict=True)) for cells in TABLE[1:]]

@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 
 from typing_extensions import Self, Unpack
 
-from llamaloom import checks
 from llamaloom.api.conversation import saving
 from llamaloom.api.conversation.tools import Approve
 from llamaloom.api.conversation.turn import ConversationConfig, Turn, TurnEvent
@@ -23,6 +22,7 @@ from llamaloom.chat.message_dicts import MessageDict, as_dicts, with_data_urls
 from llamaloom.chat.overflow import Strategy
 from llamaloom.chat.tools.definitions import as_tools
 from llamaloom.errors import InputError, StateError
+from llamaloom.host import checks
 
 Input: TypeAlias = str | Mapping[str, Any] | Sequence[Any]
 _BUSY = (

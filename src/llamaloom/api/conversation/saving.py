@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from llamaloom import checks
 from llamaloom.api.conversation import file as conversation_file
 from llamaloom.api.drivers.flow import Blocking, StreamFlow
 from llamaloom.api.parsing import GRAMMAR_KEYWORDS, ChatConfig, RequestConfig, read_job
@@ -22,6 +21,7 @@ from llamaloom.engine.kv.tape import Tape
 from llamaloom.engine.kv.trie import common_length
 from llamaloom.errors import StateError
 from llamaloom.grammar.request import from_keywords
+from llamaloom.host import checks
 from llamaloom.host.files import PRIVATE, written_atomically
 
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from llamaloom import checks
 from llamaloom.api.conversation.tools import Approve, ToolRound, call_user
 from llamaloom.api.drivers.flow import STARTED, Blocking, Emit, Flow, StreamFlow
 from llamaloom.api.parsing import RequestConfig
@@ -16,9 +15,10 @@ from llamaloom.api.results import Result
 from llamaloom.chat.message_dicts import MessageDict
 from llamaloom.chat.overflow import Strategy, drop_oldest, is_instruction
 from llamaloom.chat.tools.definitions import as_tools
-from llamaloom.checks import option
 from llamaloom.errors import ContextOverflowError, InputError
 from llamaloom.events import Event, ShiftEvent, ToolCall, ToolResultEvent
+from llamaloom.host import checks
+from llamaloom.host.checks import option
 
 TurnEvent = Event | ToolResultEvent
 

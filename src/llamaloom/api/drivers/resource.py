@@ -13,9 +13,9 @@ from typing import Any, Generic, NoReturn, TypeVar, cast
 
 from typing_extensions import Self
 
-from llamaloom import checks
 from llamaloom.api.drivers.flow import Blocking, Flow, run_async
 from llamaloom.errors import ClosedError, StateError
+from llamaloom.host import checks
 from llamaloom.host.interrupts import held_interrupts
 from llamaloom.host.promise import Promise
 from llamaloom.models.progress import Progress

@@ -9,7 +9,6 @@ from typing import Any, Literal, get_args
 import numpy as np
 from typing_extensions import Unpack
 
-from llamaloom import checks
 from llamaloom.api.drivers.flow import Blocking, Flow, run, run_async
 from llamaloom.api.drivers.resource import AsyncResource
 from llamaloom.api.encoders.encoder import Encoder, EncoderFront, EncoderOptions, listed
@@ -17,6 +16,7 @@ from llamaloom.api.model import AsyncModel, Model, Source
 from llamaloom.api.options import check_keywords
 from llamaloom.encoder.prefixes import own_prefixes
 from llamaloom.errors import ModelError
+from llamaloom.host import checks
 from llamaloom.host.callers import stop_if_left
 from llamaloom.models.inspection import GGUFInfo
 from llamaloom.native.base_context import Floats

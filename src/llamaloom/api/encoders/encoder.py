@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, Literal, TypeVar
 
-from llamaloom import checks
 from llamaloom.api.drivers.flow import Flow
 from llamaloom.api.drivers.resource import Front, Resource
 from llamaloom.api.model import AsyncModel, LoadOptions, Model, Source, model_for
 from llamaloom.encoder.engine import EncoderStats
 from llamaloom.encoder.packer import Call
 from llamaloom.errors import InputError, ModelError
+from llamaloom.host import checks
 from llamaloom.models.inspection import GGUFInfo
 from llamaloom.native.base_context import Floats
 from llamaloom.native.encoder import Piece

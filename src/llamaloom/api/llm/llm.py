@@ -9,7 +9,6 @@ from typing import Any, TypeAlias, TypeVar
 
 from typing_extensions import Unpack
 
-from llamaloom import checks
 from llamaloom.api.conversation.conversation import (
     AsyncConversation,
     Conversation,
@@ -37,12 +36,13 @@ from llamaloom.api.requests import Requests
 from llamaloom.api.results import Result
 from llamaloom.api.sequence.context import ContextOptions
 from llamaloom.chat.format import ChatFormat
-from llamaloom.checks import option, parse
 from llamaloom.engine.jobs.job import JobConfig
 from llamaloom.engine.kv.shift import Shift, shift_policy
 from llamaloom.engine.speculation.predictor import Speculate, call_hook, checked_speculate
 from llamaloom.errors import InputError
 from llamaloom.events import Event
+from llamaloom.host import checks
+from llamaloom.host.checks import option, parse
 from llamaloom.host.reservations import available_ram
 from llamaloom.runtime.config import ContextConfig
 from llamaloom.runtime.runtime import Runtime

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from llamaloom import checks
 from llamaloom.api.drivers.flow import Blocking, Flow, StreamFlow
 from llamaloom.api.llm.pipeline import Task, in_order
 from llamaloom.api.options import ScoreOptions, check_keywords
@@ -16,6 +15,7 @@ from llamaloom.engine.jobs.branches import Branch, Text, branches, windows
 from llamaloom.engine.jobs.evaluation import Evaluation
 from llamaloom.engine.kv.trie import common_length
 from llamaloom.errors import ContextOverflowError, InputError
+from llamaloom.host import checks
 from llamaloom.vocabulary import Logits
 
 Prompt: TypeAlias = str | Sequence[int]

@@ -7,7 +7,6 @@ from typing import Any, Generic, Literal
 
 from typing_extensions import TypedDict, TypeVar, Unpack
 
-from llamaloom import checks
 from llamaloom.api.drivers.flow import Flow, run, run_async, wait_for
 from llamaloom.api.drivers.resource import AsyncResource, Front, WeightsOwner
 from llamaloom.api.options import check_keywords
@@ -15,6 +14,7 @@ from llamaloom.api.sequence.sequence import AsyncSequence, Sequence, SequenceOpt
 from llamaloom.engine.scheduling.dispatch import Dispatch
 from llamaloom.engine.scheduling.policies import Policy
 from llamaloom.errors import StateError
+from llamaloom.host import checks
 from llamaloom.runtime.adapters import Lora
 from llamaloom.runtime.config import ContextConfig, OnClose
 from llamaloom.runtime.runtime import Runtime

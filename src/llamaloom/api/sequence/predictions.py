@@ -8,12 +8,12 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from llamaloom import checks
 from llamaloom.api.options import SamplingOptions, check_keywords
 from llamaloom.api.parsing import read_logprobs, read_sampling
 from llamaloom.engine.sampling.sampler import choose, token_logprob
 from llamaloom.errors import InputError
 from llamaloom.events import TokenLogprob
+from llamaloom.host import checks
 from llamaloom.native.vocabulary import NativeVocabulary
 from llamaloom.vocabulary import Logits
 

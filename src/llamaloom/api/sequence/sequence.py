@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 
 from typing_extensions import TypedDict, Unpack
 
-from llamaloom import checks
 from llamaloom.api.drivers.flow import Flow, run, run_async
 from llamaloom.api.drivers.resource import AsyncResource, Front, Resource
 from llamaloom.api.options import (
@@ -26,6 +25,7 @@ from llamaloom.api.sequence.token_streams import AsyncTokenStream, Steerer, Toke
 from llamaloom.engine.kv.checkpoints import Checkpoints, total_bytes
 from llamaloom.engine.kv.trie import common_length
 from llamaloom.engine.speculation.predictor import Speculate, call_hook
+from llamaloom.host import checks
 from llamaloom.runtime.adapters import Lora
 from llamaloom.runtime.config import OnClose
 from llamaloom.runtime.runtime import Runtime

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from llamaloom import checks
 from llamaloom.api.drivers.exclusive import Exclusive
 from llamaloom.api.drivers.flow import Blocking, Flow
 from llamaloom.api.options import EvaluateOptions, FeedOptions, check_keywords
@@ -23,6 +22,7 @@ from llamaloom.engine.kv.tape import Tape
 from llamaloom.engine.worker import on_engine_thread
 from llamaloom.errors import ClosedError, InputError, OverloadedError
 from llamaloom.events import ShiftEvent
+from llamaloom.host import checks
 from llamaloom.host.promise import Promise
 from llamaloom.runtime.runtime import Runtime
 from llamaloom.vocabulary import Logits

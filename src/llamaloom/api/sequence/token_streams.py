@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from llamaloom import checks
 from llamaloom.api.drivers.flow import STARTED, Blocking, Emit, Flow, StreamFlow, run_async
 from llamaloom.api.drivers.streams import AsyncStream, Stream, StreamBase
 from llamaloom.api.parsing import GRAMMAR_KEYWORDS, RequestConfig, read_request
@@ -20,6 +19,7 @@ from llamaloom.errors import ClosedError, StateError
 from llamaloom.events import ShiftEvent, TokenLogprob
 from llamaloom.grammar import GrammarState
 from llamaloom.grammar.request import checked_state
+from llamaloom.host import checks
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from llamaloom.bulk.readers.text_lines import read_text
 from llamaloom.errors import InputError
-from llamaloom.nesting import is_deeper_than
+from llamaloom.host.nesting import is_deeper_than
 
 MAX_DEPTH = 100
 """The deepest nesting. A fixed limit means that what was read can always be written again."""

@@ -15,7 +15,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, Literal, TypeVar, cast
 
-from llamaloom import extras
 from llamaloom.bulk.readers import delimited, migration
 from llamaloom.bulk.readers.input_file import unchanged
 from llamaloom.bulk.readers.json_array import array_items
@@ -24,6 +23,7 @@ from llamaloom.bulk.readers.text_lines import PIECE, Line, read_pieces, whole_li
 from llamaloom.bulk.readers.workbook import read_workbook
 from llamaloom.bulk.rows import TEXT_COLUMN, Row, describe_columns, find_column
 from llamaloom.errors import InputError
+from llamaloom.host import extras
 
 _T = TypeVar("_T")
 Format = Literal["jsonl", "json", "csv", "tsv", "lines"]

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
-from llamaloom import extras
 from llamaloom.bulk.readers import delimited
 from llamaloom.bulk.readers.text_lines import Line
 from llamaloom.bulk.rows import Row, describe_columns, find_column
 from llamaloom.errors import InputError
+from llamaloom.host import extras
 
 _Cells = tuple[int, list[Any]]
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from llamaloom import extras
 from llamaloom.bulk.journal import Journal, Mode
 from llamaloom.bulk.readers.reader import Source
 from llamaloom.bulk.writers.delimited import write_delimited
 from llamaloom.bulk.writers.layout import Answers, find_columns
 from llamaloom.errors import Error, InputError, StateError
+from llamaloom.host import extras
 from llamaloom.host.files import mode_within, narrow, written_atomically
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}

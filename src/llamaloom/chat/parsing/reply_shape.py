@@ -9,7 +9,7 @@ from typing import Literal
 from llamaloom.chat.parsing.reasoning import ReasoningStyle
 from llamaloom.chat.tools.definitions import Tool
 from llamaloom.chat.tools.families import GENERIC, CallSyntax, Family
-from llamaloom.lazy import cached_property
+from llamaloom.host.lazy import cached_property
 
 Start = Literal["open", "reasoning", "answer", "continued"]
 """Where a prompt leaves the model: free to reason, reasoning, past that, or in its answer."""

@@ -20,7 +20,7 @@ from llamaloom.chat.tools.definitions import Tool
 from llamaloom.chat.tools.families import FAMILIES, GENERIC, ID, Family
 from llamaloom.errors import InputError
 from llamaloom.events import ToolCall
-from llamaloom.lazy import cached_property
+from llamaloom.host.lazy import cached_property
 from llamaloom.vocabulary import Vocabulary
 
 _USER = Message("user", "sample question")

@@ -16,7 +16,7 @@ from llamaloom.errors import GrammarError, InputError
 from llamaloom.grammar.schema.convert import rewritten, serialize
 from llamaloom.grammar.schema.document import Document
 from llamaloom.grammar.schema.relax import names_only, relaxed
-from llamaloom.lazy import cached_property
+from llamaloom.host.lazy import cached_property
 
 NAME_CHARACTERS = re.compile(r"[\w./:-]*")
 # OpenAI's, Anthropic's and MCP's.

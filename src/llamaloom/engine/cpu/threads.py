@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from llamaloom import checks
 from llamaloom.errors import InputError
+from llamaloom.host import checks
 from llamaloom.host.cpus import usable_cpus
 from llamaloom.native.library import release_helpers
 

@@ -13,8 +13,6 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from llamaloom import checks
-from llamaloom.checks import option
 from llamaloom.engine.jobs.job import Job, JobConfig, Workspace
 from llamaloom.engine.jobs.stops import Preamble, StopMatcher
 from llamaloom.engine.kv.tape import Tape
@@ -25,6 +23,8 @@ from llamaloom.engine.sampling.sampler import Choice, Sampling
 from llamaloom.engine.speculation.proposer import ForcedTokens, Proposer
 from llamaloom.errors import GrammarError, InputError
 from llamaloom.events import TokenLogprob
+from llamaloom.host import checks
+from llamaloom.host.checks import option
 from llamaloom.stats import DraftStats
 from llamaloom.vocabulary import Logits
 

@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from llamaloom import checks
-from llamaloom.checks import option
 from llamaloom.engine.jobs.images import Chunk, PromptImages
 from llamaloom.engine.jobs.mailbox import Mailbox
 from llamaloom.engine.kv.media import edge_before, whole_chunks, without_media
@@ -19,7 +17,9 @@ from llamaloom.engine.kv.tape import CacheKey, Tape
 from llamaloom.engine.sampling.batched import Draw, Sampled, Sampler
 from llamaloom.errors import ContextOverflowError
 from llamaloom.events import ShiftEvent
+from llamaloom.host import checks
 from llamaloom.host.callers import caller_id
+from llamaloom.host.checks import option
 from llamaloom.stats import Stats
 from llamaloom.vocabulary import Logits, Vocabulary
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from llamaloom import checks
+from llamaloom.host import checks
 from llamaloom.vocabulary import Logits
 
 

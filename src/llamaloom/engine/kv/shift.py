@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from llamaloom import checks
 from llamaloom.errors import InputError
+from llamaloom.host import checks
 
 Range = tuple[int, int]
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llamaloom import checks
 from llamaloom.errors import InputError
+from llamaloom.host import checks
 from llamaloom.vocabulary import Logits
 
 _LONGEST_REPEAT = 50

@@ -12,12 +12,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from llamaloom import checks
-from llamaloom.checks import option
 from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.engine.sampling.penalties import Dry, penalise_counts, penalise_repeats
 from llamaloom.errors import ComputeError, GrammarError, InputError
 from llamaloom.events import TokenLogprob
+from llamaloom.host import checks
+from llamaloom.host.checks import option
 from llamaloom.vocabulary import Logits
 
 LogitsProcessor = Callable[[list[int], Logits], Any]

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from llamaloom import checks
 from llamaloom.engine.jobs.job import Job
 from llamaloom.engine.jobs.steering import Steering
 from llamaloom.engine.scheduling.policies import Demand
 from llamaloom.engine.scheduling.scheduler import demands
+from llamaloom.host import checks
 
 Dispatch = Literal["immediate", "manual"] | float | Callable[[Sequence[Demand]], bool]
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from llamaloom import checks
 from llamaloom.engine.profile import STREAMING_CHUNK
 from llamaloom.errors import InputError
+from llamaloom.host import checks
 
 # Beside a lone request, further choices get this part of a batch, in which a step is little slower.
 _PART_FOR_CHOICES = 256

@@ -5,9 +5,9 @@ from __future__ import annotations
 from itertools import islice
 from typing import Any, Literal, Protocol, TypeAlias
 
-from llamaloom import checks
 from llamaloom.engine.speculation.proposer import Offer, Proposer, Request, Room
 from llamaloom.errors import InputError
+from llamaloom.host import checks
 
 
 class Predictor(Protocol):

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from urllib.parse import unquote
 
 from llamaloom.errors import GrammarError
-from llamaloom.lazy import cached_property
+from llamaloom.host.lazy import cached_property
 
 Schema = dict[str, Any]
 

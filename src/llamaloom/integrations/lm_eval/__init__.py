@@ -1,6 +1,6 @@
 """A backend for lm-evaluation-harness. Importing it registers the model type "llamaloom"."""
 
-from llamaloom.extras import require
+from llamaloom.host.extras import require
 
 require("eval", "lm_eval")
 

@@ -1,6 +1,6 @@
 """OpenAI's client over an LLM in this process, with no port. It needs the `openai` extra."""
 
-from llamaloom.extras import require
+from llamaloom.host.extras import require
 
 require("openai", "openai", "httpx2", "fastapi", "prometheus_client", "uvicorn")
 

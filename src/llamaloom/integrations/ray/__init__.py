@@ -1,6 +1,6 @@
 """Runs llamaloom on Ray Data and Ray Serve, with one engine in each actor. See docs/ray.md."""
 
-from llamaloom.extras import require
+from llamaloom.host.extras import require
 
 require("ray", "ray", "pyarrow", "pandas")
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from llamaloom.extras import require
+from llamaloom.host.extras import require
 from llamaloom.integrations.ray.resources import cluster_nodes, plan_pool
 
 if TYPE_CHECKING:

@@ -23,6 +23,7 @@ from llamaloom.bulk.chunks import chunks, size_of
 from llamaloom.bulk.jobs.generate import Record, Task
 from llamaloom.bulk.rows import Row
 from llamaloom.errors import Error, ModelError
+from llamaloom.host.lazy import cached_property
 from llamaloom.integrations.ray.resources import (
     Pool,
     cluster_nodes,
@@ -30,7 +31,6 @@ from llamaloom.integrations.ray.resources import (
     portable,
     with_threads,
 )
-from llamaloom.lazy import cached_property
 from llamaloom.models.renewal import model_of_job
 from llamaloom.runtime.sources import resolve
 

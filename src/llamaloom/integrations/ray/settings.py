@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from llamaloom import checks
 from llamaloom.api.llm.llm import MAX_SEQUENCES, LLMOptions
 from llamaloom.api.options import check_keywords
 from llamaloom.errors import InputError
+from llamaloom.host import checks
 from llamaloom.integrations.ray.resources import portable
 from llamaloom.server import Limits
 

@@ -10,7 +10,7 @@ import socket
 from collections.abc import Iterable
 
 import llamaloom as ll
-from llamaloom import checks
+from llamaloom.host import checks
 from llamaloom.server.http.errors import Refusal
 from llamaloom.server.http.exchange import Exchange
 

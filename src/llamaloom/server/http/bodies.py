@@ -13,7 +13,7 @@ from pydantic_core import from_json, to_json
 from typing_extensions import Self
 
 from llamaloom.host.callers import off_loop
-from llamaloom.nesting import is_deeper_than
+from llamaloom.host.nesting import is_deeper_than
 from llamaloom.server.http.errors import Refusal, unsupported
 from llamaloom.server.http.exchange import Exchange
 from llamaloom.server.http.limits import (

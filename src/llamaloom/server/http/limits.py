@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from llamaloom import checks
+from llamaloom.host import checks
 
 MAX_NESTING = 128
 # A body may be large for its images. As text or as values, the same bytes cost far more.

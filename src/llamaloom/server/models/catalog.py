@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 import llamaloom as ll
-from llamaloom import checks
 from llamaloom.api.llm.llm import LLMOptions
 from llamaloom.api.model import Source
 from llamaloom.api.options import check_keywords
+from llamaloom.host import checks
 from llamaloom.models.inspection import read_gguf
 from llamaloom.models.names import cached_names, find_source, spelled
 from llamaloom.models.sources import HubSource, parse_hub

@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import llamaloom as ll
-from llamaloom import checks
 from llamaloom.errors import ComputeError
+from llamaloom.host import checks
 from llamaloom.host.reservations import available_ram, available_vram
 from llamaloom.host.sizes import format_bytes
 from llamaloom.native.devices import free_vram, gpus

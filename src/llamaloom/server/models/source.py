@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import llamaloom as ll
-from llamaloom import checks
 from llamaloom.api.model import LoadOptions, Source
+from llamaloom.host import checks
 from llamaloom.models.inspection import GGUFInfo, read_gguf
 from llamaloom.models.memory import estimate
 from llamaloom.models.progress import OnProgress
