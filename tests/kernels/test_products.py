@@ -172,7 +172,7 @@ def test_packed_weights_read_back_whole_in_part_and_by_row(device, kind):
     assert np.array_equal(rows.reshape(5, -1), reference.weights(blocks[ids], kind))
 
 
-def test_a_view_of_whole_panels_is_multiplied_in_place_and_any_other_is_declined(device):
+def test_a_view_of_whole_panels_is_used_in_place_and_any_other_is_declined(device):
     random = np.random.default_rng(8)
     blocks = reference.random_blocks(random, "q8_0", (128, 64))
     rows, stride = random.standard_normal((3, 64), np.float32), blocks.shape[1]
@@ -183,7 +183,11 @@ def test_a_view_of_whole_panels_is_multiplied_in_place_and_any_other_is_declined
             for at in (32, 8)
         )
         assert not ggml("backend_dev_supports_op", device.pointer, ragged, result=c_bool)
-        (found,) = graph.compute(aligned)
+        table = graph.op("view_2d", weights, 64, 64, stride, 64 * stride)
+        picked = graph.op("get_rows", table, graph.array(np.array([0, 63], np.int32)))
+        assert ggml("backend_dev_supports_op", device.pointer, picked, result=c_bool)
+        found, looked_up = graph.compute(aligned, picked)
+    assert np.array_equal(looked_up.reshape(2, 64), reference.weights(blocks[[64, 127]], "q8_0"))
     assert_right(found.reshape(3, 40), device, blocks[32:72], "q8_0", rows)
 
 

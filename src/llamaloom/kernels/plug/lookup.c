@@ -3,7 +3,7 @@
 
 bool can_look_up(const struct tensor *node) {
     const struct tensor *table = node->src[0], *ids = node->src[1];
-    return node->op == OP_GET_ROWS && is_packed(table) && !table->view_src &&
+    return node->op == OP_GET_ROWS && is_packed(table) && lies_on_panels(table) &&
            row_count(table) == table->ne[1] && row_count(ids) == 1 && node->type == TYPE_F32;
 }
 

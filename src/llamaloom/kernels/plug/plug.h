@@ -64,6 +64,8 @@ extern const struct buffer_type_methods WEIGHT_METHODS;
 enum format format_of(const struct tensor *);
 // Whether the tensor, or the one that it is a view of, is held in panels.
 bool is_packed(const struct tensor *);
+// A view is as good as a matrix of its own if it is whole panels of whole rows.
+bool lies_on_panels(const struct tensor *);
 // Writes a row of a packed tensor as the file had it.
 void read_packed_row(const struct tensor *, int64_t row, uint8_t *out);
 

@@ -23,14 +23,6 @@ enum { NO_EXPERT = -1 };
 
 static bool has_experts(const struct tensor *node) { return node->op == OP_MUL_MAT_ID; }
 
-// A view is as good as a matrix of its own if it is whole panels of whole rows.
-static bool lies_on_panels(const struct tensor *w) {
-    const size_t row_bytes = (w->view_src ? w->view_src : w)->nb[1], panel = PANEL * row_bytes;
-    return !w->view_src || (w->ne[0] == w->view_src->ne[0] && w->nb[0] == w->view_src->nb[0] &&
-                            w->nb[1] == row_bytes && w->view_offs % panel == 0 &&
-                            (w->ne[2] == 1 || w->nb[2] % panel == 0));
-}
-
 bool can_multiply(const struct tensor *node) {
     const struct tensor *w = node->src[0], *x = node->src[1];
     return (node->op == OP_MUL_MAT || has_experts(node)) && is_packed(w) && lies_on_panels(w) &&

@@ -168,7 +168,10 @@ static row_op *row_op_of(const struct tensor *node) {
     case OP_SUM_ROWS:
         return sum;
     case OP_SOFT_MAX:
-        return !b && !node->src[2] && float_parameter(node, 0) == 1 ? softmax : NULL;
+        // Not a vocabulary's, whose logarithm may be taken: ours rounds a tiny share to 0.
+        return !b && !node->src[2] && float_parameter(node, 0) == 1 && a->ne[0] <= MOST_SORTED
+                   ? softmax
+                   : NULL;
     case OP_MUL_MAT:
         return row_count(a) == 1 && has_rows(b, TYPE_F32) ? dot : NULL;
     default:

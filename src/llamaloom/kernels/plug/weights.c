@@ -25,6 +25,10 @@ enum format format_of(const struct tensor *t) {
 
 // A matrix may end in a partial panel, but the experts in a stack must each begin with a new one.
 static bool is_packable(const struct tensor *t) {
+    // llama.cpp has a transform for these that is faster than any product.
+    static const char hadamard[] = "prism.hadamard.";
+    if (!strncmp(t->name, hadamard, sizeof hadamard - 1))
+        return false;
     return format_of(t) < FORMATS && t->ne[0] % 32 == 0 && t->ne[1] >= LEAST_ROWS &&
            (t->ne[1] % PANEL == 0 || row_count(t) == t->ne[1]);
 }
@@ -33,6 +37,13 @@ bool is_packed(const struct tensor *t) {
     const struct buffer *buffer = t ? root_of(t)->buffer : NULL;
     return buffer && buffer->buft->iface.get_name == WEIGHT_METHODS.get_name &&
            is_packable(root_of(t));
+}
+
+bool lies_on_panels(const struct tensor *w) {
+    const size_t row_bytes = (w->view_src ? w->view_src : w)->nb[1], panel = PANEL * row_bytes;
+    return !w->view_src || (w->ne[0] == w->view_src->ne[0] && w->nb[0] == w->view_src->nb[0] &&
+                            w->nb[1] == row_bytes && w->view_offs % panel == 0 &&
+                            (w->ne[2] == 1 || w->nb[2] % panel == 0));
 }
 
 void read_packed_row(const struct tensor *t, int64_t row, uint8_t *out) {
