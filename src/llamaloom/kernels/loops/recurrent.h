@@ -61,6 +61,11 @@ INLINE void read_delta_token(const struct delta_net *d, const float *query, cons
     out->key_times_query = sum_of_lanes(products);
 }
 
+INLINE void prefetch_series(struct series series, int64_t token, int size) {
+    for (int i = 0; i < size; i += 16)
+        __builtin_prefetch(series.first + token * series.step + i);
+}
+
 // A row s becomes decay * s + delta * key, where delta is beta * (value - decay * s . key), and the
 // output is the new s . query. Both products come from the old row, so it is read only twice.
 static void apply_delta_net(const struct delta_net *d) {
@@ -69,6 +74,11 @@ static void apply_delta_net(const struct delta_net *d) {
     struct delta_token token;
     for (int64_t t = 0; t < d->tokens; t++) {
         const float *key = d->key.first + t * d->key.step;
+        // A token's inputs lie too far from the last one's for the processor to foresee.
+        prefetch_series(d->query, t + 2, size);
+        prefetch_series(d->key, t + 2, size);
+        prefetch_series(d->value, t + 2, d->rows);
+        prefetch_series((struct series){d->out, d->out_step}, t + 2, d->rows);
         read_delta_token(d, d->query.first + t * d->query.step, key,
                          d->gate.first + t * d->gate.step, &token);
         for (int row = 0; row < d->rows; row += 4) {
@@ -77,7 +87,8 @@ static void apply_delta_net(const struct delta_net *d) {
             floats with_key[4] = {0}, with_query[4] = {0};
             for (int i = 0; i < size; i += LANES) {
                 UNROLLED (line, LANES / 4)
-                    __builtin_prefetch(before + 8 * size + 4 * i + 16 * line);
+                    if (t == 0)
+                        __builtin_prefetch(before + 8 * size + 4 * i + 16 * line);
                 UNROLLED (r, 4) {
                     const floats state = load(before + r * size + i);
                     with_key[r] = fused(state, load(token.decayed_key + i), with_key[r]);
