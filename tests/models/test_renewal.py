@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from safetensors.numpy import load_file
 
 import llamaloom as ll
-from llamaloom.models import renewal
+from llamaloom.models import importing, renewal
 from llamaloom.models.cache import cached_models, remove
 from llamaloom.models.importer import plan, writer
 from llamaloom.models.importing import Origin
@@ -107,6 +107,22 @@ def test_it_opens_as_it_is_until_its_source_can_be_reached(as_released, folder, 
     hub.corrupts = True
     assert resolve("org/m").read_bytes() == old
     hub.corrupts = False
+    assert read_gguf(resolve("org/m")).tensor("output.weight")
+
+
+def test_a_hub_that_hangs_is_asked_once_a_day(as_released, folder, hub, monkeypatch):
+    give_head(folder)
+    hub.add_folder("org/m", folder)
+    with as_released():
+        resolve("org/m")
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        patch.setattr(importing, "_LONG_WAIT_SECONDS", 0)
+        resolve("org/m")
+    hub.requests.clear()
+    assert not read_gguf(resolve("org/m")).tensor("output.weight")
+    assert not hub.requests
+    monkeypatch.setattr(importing, "_RETRY_SECONDS", 0)
     assert read_gguf(resolve("org/m")).tensor("output.weight")
 
 

@@ -29,10 +29,10 @@ from llamaloom.models.sources import (
     usual_gguf,
 )
 
-# Version 1 has neither "checked" nor "replaces".
+# Version 1 has none of "checked", "replaces" and "unreachable".
 _VERSION = 2
 _FIELDS = {"source": str, "gguf_files": list, "default_type": str, "stamp": str}
-_FIELDS |= {"checked": dict, "replaces": dict}
+_FIELDS |= {"checked": dict, "replaces": dict, "unreachable": float}
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ def find_gguf(folder: Path, source: HubSource, names: Collection[str]) -> Path |
 
     if source.file:
         return whole(source.file)
-    # The first release chose among the usual types only, and what it fetched still opens.
+    # Early builds chose among the usual types only, and what they fetched still opens.
     usual = None if source.type else whole(usual_gguf(names))
     return usual or whole(choose_gguf(source.repo, names, source.type))
 

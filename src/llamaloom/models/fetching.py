@@ -191,7 +191,7 @@ def _from_folder(source: LocalSource, importer: Importer) -> Path:
     stamps = {name: stamp(path) for name, path in {**checkpoint.files, **origin.weights()}.items()}
     with checkpoint.reading("config.json"):
         if checkpoint.json("config.json").get("is_causal") is False:
-            # The first release imported these as causal, and such a file must not be taken again.
+            # Early builds imported these as causal, and such a file must not be taken again.
             stamps["is_causal"] = "false"
     version = hashlib.sha256(json.dumps(stamps, sort_keys=True).encode()).hexdigest()
 

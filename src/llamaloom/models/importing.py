@@ -6,8 +6,9 @@ The importer proper is loaded only when there is work for it, because it is slow
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable, Collection, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,6 +24,9 @@ from llamaloom.models.progress import OnProgress
 
 if TYPE_CHECKING:
     from llamaloom.models.importer.plan import Plan
+
+_LONG_WAIT_SECONDS = 2.0
+_RETRY_SECONDS = 24 * 3600
 
 _logger = logging.getLogger("llamaloom")
 
@@ -77,12 +81,18 @@ class HubOrigin(Origin):
 
     @classmethod
     def reach(cls, repo: str, entry: Entry, on_progress: OnProgress) -> HubOrigin | None:
-        """The repository, if the hub gives it."""
+        """The repository, if the hub gives it. A hub that hangs is left alone for a day."""
         from llamaloom.models import hub
 
+        start = time.time()
+        if 0 <= start - entry.record().get("unreachable", 0) < _RETRY_SECONDS:
+            return None
         try:
             return cls(repo, hub.list_files(repo), entry, on_progress)
         except ModelError:
+            if time.time() - start >= _LONG_WAIT_SECONDS:
+                with suppress(OSError, ModelError), entry.locked(repo, on_progress):
+                    entry.update(unreachable=start)
             return None
 
     def tensor_names(self) -> Collection[str]:

@@ -1,4 +1,4 @@
-"""How the first release read text, which a job that it began needs in order to resume.
+"""How release 0.1 read text, which a job that it began needs in order to resume.
 
 It read each line as UTF-8 if it could, and the others in one encoding that it did not record.
 """

@@ -27,7 +27,7 @@ def read_parquet(
 ) -> Iterator[Row]:
     """Every row of the file, so that a row's index is its position.
 
-    `wrap_int96` gives the dates that a job of the first release has in its rows.
+    `wrap_int96` gives the dates that a job of release 0.1 has in its rows.
     """
     indexes = itertools.count()
     with _readable(name):
