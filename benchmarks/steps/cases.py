@@ -56,14 +56,17 @@ class Step:
         return info.size - unread + states + cell * (self.shared + self.sequences * self.own)
 
     def least_products(self, info: GGUFInfo) -> float:
-        """Those of the matrices alone."""
+        """Those of the matrices alone. Only rows with logits go through the last feed-forward."""
+        last = f"blk.{setting(info, 'block_count') - 1}.ffn"
         layers = sum(
-            math.prod(t.shape) * (_share_of_experts(info) if "_exps" in t.name else 1)
+            math.prod(t.shape)
+            * (_share_of_experts(info) if "_exps" in t.name else 1)
+            * (self._outputs if t.name.startswith(last) else self.rows)
             for t in info.tensors
             if t.name.startswith("blk.")
         )
         head = math.prod(info.tensor("token_embd.weight").shape)
-        return self.sequences * (self.rows * layers + self._outputs * head)
+        return self.sequences * (layers + self._outputs * head)
 
     @property
     def _outputs(self) -> int:

@@ -55,15 +55,17 @@ class Ik:
     """ik_llama.cpp in a process of its own, with or without its repacking at load."""
 
     def __init__(self, model: Path, threads: int, *, repack: bool) -> None:
-        self._process = subprocess.Popen(
-            [_ik_program(), model, str(threads), str(int(repack))],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            text=True,
-        )
+        self._command = [_ik_program(), model, str(threads), str(int(repack))]
+        self._start()
+
+    def _start(self) -> None:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        self._process = subprocess.Popen(self._command, text=True, **pipes)
 
     def open(self, cells: int, slots: int) -> None:
+        # It aborts on a step that it cannot take.
+        if self._process.poll() is not None:
+            self._start()
         self._ask("o", cells, slots)
 
     def copy(self, source: int, target: int) -> None:
