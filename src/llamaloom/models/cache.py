@@ -31,7 +31,7 @@ from llamaloom.models.sources import (
 
 # Version 1 has none of "checked", "replaces" and "unreachable".
 _VERSION = 2
-_FIELDS = {"source": str, "gguf_files": list, "default_type": str, "stamp": str}
+_FIELDS: dict[str, type] = {"source": str, "gguf_files": list, "default_type": str, "stamp": str}
 _FIELDS |= {"checked": dict, "replaces": dict, "unreachable": float}
 
 
