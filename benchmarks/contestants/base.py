@@ -22,6 +22,11 @@ class Setup:
     flags: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def embeds(self) -> bool:
+        """Whether the job needs an encoder."""
+        return self.job.startswith("embed")
+
 
 @dataclass(frozen=True)
 class Reply:

@@ -13,7 +13,7 @@ _VARIANTS = {"llamaloom-plain": {"speculate": False}, "llamaloom-stock": {"kerne
 
 def start(setup: Setup) -> Contestant:
     """Load the kind of model that the job needs."""
-    return Encoder(setup) if setup.job.startswith("embed") else Generator(setup)
+    return Encoder(setup) if setup.embeds else Generator(setup)
 
 
 def _options(setup: Setup) -> dict[str, Any]:

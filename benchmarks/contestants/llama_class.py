@@ -39,7 +39,7 @@ class LlamaClass(Contestant):
             n_threads=setup.threads,
             n_threads_batch=setup.threads,
             logits_all=setup.job == "score",
-            embedding=setup.job.startswith("embed"),
+            embedding=setup.embeds,
             verbose=False,
             **LLAMA_OPTIONS,
         )

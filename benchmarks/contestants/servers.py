@@ -34,7 +34,7 @@ REPLY_SECONDS = 900
 def start(setup: Setup) -> Server:
     """Start the server that `setup` names and wait until it is ready."""
     common = ["-m", setup.model, "--threads", str(setup.threads)]
-    embedding = setup.job.startswith("embed")
+    embedding = setup.embeds
     if setup.contestant == "llamaloom-http":
         extra = ["--embedding-model", setup.model] if embedding else []
         # An encoder alone must not be opened as a generator.

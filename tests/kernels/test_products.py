@@ -9,7 +9,7 @@ from llamaloom.kernels.device import Device
 from llamaloom.kernels.ggml import ggml
 from llamaloom.kernels.graph import Graph, read
 from llamaloom.kernels.selftest import first_failure
-from llamaloom.models.tensor_types import BY_NAME, PACKED_TYPES, QUANTIZED_PACKED_TYPES
+from llamaloom.models.tensor_types import BY_NAME, PACKED_TYPES
 
 THREADS = (1, 2, 3, 16)
 each_type = pytest.mark.parametrize("kind", PACKED_TYPES)
@@ -64,7 +64,7 @@ def test_a_row_depends_on_no_other_and_not_on_the_threads(device, kind):
         assert np.array_equal(product(device, blocks, kind, rows[part], threads), together[part])
 
 
-@pytest.mark.parametrize("kind", QUANTIZED_PACKED_TYPES)
+@pytest.mark.parametrize("kind", [kind for kind in PACKED_TYPES if BY_NAME[kind].block > 1])
 def test_the_largest_weights_and_activations_do_not_overflow(device, kind):
     random = np.random.default_rng(3)
     layout = BY_NAME[kind]

@@ -13,17 +13,23 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
-model_option = click.option(
-    "-m",
-    "--model",
-    "source",
-    metavar="SOURCE",
-    envvar="LLAMALOOM_MODEL",
-    default=DEFAULT_MODEL,
-    show_default=True,
-    show_envvar=True,
-    help="A GGUF file, a hub repository, or a folder of safetensors.",
-)
+
+def model_option_with(default: str) -> Callable[[_Command], _Command]:
+    """The option that names the model, for a command with this default."""
+    return click.option(
+        "-m",
+        "--model",
+        "source",
+        metavar="SOURCE",
+        envvar="LLAMALOOM_MODEL",
+        default=default,
+        show_default=True,
+        show_envvar=True,
+        help="A GGUF file, a hub repository, or a folder of safetensors.",
+    )
+
+
+model_option = model_option_with(DEFAULT_MODEL)
 
 kernels_option = click.option(
     "--no-kernels", is_flag=True, help="Compute with llama.cpp's CPU kernels, not llamaloom's."

@@ -22,7 +22,13 @@ from llamaloom.bulk.writers.table import Table, TableJournal, journal_path, name
 from llamaloom.cli.meter import Meter
 from llamaloom.cli.migrations import holds_json_lines
 from llamaloom.cli.notes import Notes
-from llamaloom.cli.options import add_options, encoding_option, kernels_option, load_keywords
+from llamaloom.cli.options import (
+    add_options,
+    encoding_option,
+    kernels_option,
+    load_keywords,
+    model_option_with,
+)
 from llamaloom.errors import InputError
 from llamaloom.host.files import mode_within, written_atomically
 
@@ -73,17 +79,7 @@ def encoder_options(default_model: str) -> _Decorator:
     """Add the options of a command that runs an encoder."""
     return lambda command: add_options(
         command,
-        click.option(
-            "-m",
-            "--model",
-            "source",
-            metavar="SOURCE",
-            envvar="LLAMALOOM_MODEL",
-            default=default_model,
-            show_default=True,
-            show_envvar=True,
-            help="A GGUF file, a hub repository, or a folder of safetensors.",
-        ),
+        model_option_with(default_model),
         click.option("--column", default="text", show_default=True, help="The column to read."),
         click.option("--truncate", is_flag=True, help="Cut a text that is past the limit."),
         click.option("--max-length", type=click.IntRange(min=4), help="The limit, in tokens."),

@@ -13,7 +13,7 @@ from llamaloom.errors import InputError
 from llamaloom.models.header import TensorInfo
 from llamaloom.models.inspection import GGUFInfo
 from llamaloom.models.layers import OWN_CACHES, Layer, read_layers, setting
-from llamaloom.models.tensor_types import BY_NAME, PACKED_TYPES
+from llamaloom.models.tensor_types import BY_NAME
 
 CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 
@@ -135,8 +135,8 @@ def estimate(
         # For each row, our kernels keep attention's partial sums and the rounded activations.
         widest = max((layer.hidden for layer in layers), default=0)
         tables += batch_size * (_FLOAT * setting(info, "embedding_length") + 2 * widest)
-    # Our kernels drop the originals of what they pack.
-    twice = _REARRANGED.difference(PACKED_TYPES if packed else ())
+    # Our kernels pack all of these types, and drop the originals.
+    twice = () if packed else _REARRANGED
     return MemoryEstimate(
         model_ram + _vocabulary(info),
         model_vram,

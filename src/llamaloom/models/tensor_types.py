@@ -67,8 +67,8 @@ _TYPES = [
 BY_CODE = {kind.code: kind for kind in _TYPES}
 BY_NAME = {kind.name: kind for kind in _TYPES}
 # Those that our own kernels multiply.
-QUANTIZED_PACKED_TYPES = (
+PACKED_TYPES = (
     *("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "mxfp4", "nvfp4"),
     *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"),
+    *("f16", "bf16", "f32"),
 )
-PACKED_TYPES = (*QUANTIZED_PACKED_TYPES, "f16", "bf16", "f32")

@@ -40,7 +40,7 @@ bool is_packed(const struct tensor *t) {
 }
 
 bool lies_on_panels(const struct tensor *w) {
-    const size_t row_bytes = (w->view_src ? w->view_src : w)->nb[1], panel = PANEL * row_bytes;
+    const size_t row_bytes = root_of(w)->nb[1], panel = PANEL * row_bytes;
     return !w->view_src || (w->ne[0] == w->view_src->ne[0] && w->nb[0] == w->view_src->nb[0] &&
                             w->nb[1] == row_bytes && w->view_offs % panel == 0 &&
                             (w->ne[2] == 1 || w->nb[2] % panel == 0));
