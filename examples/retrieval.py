@@ -15,8 +15,9 @@ DOCUMENTS = [
 ]
 
 with ll.Embedder("sentence-transformers/all-MiniLM-L6-v2") as embedder:
-    # The rows have unit length, so this product is the cosine.
-    similarity = embedder.embed(DOCUMENTS) @ embedder.embed([QUESTION])[0]
+    vectors = embedder.embed(DOCUMENTS, role="document")
+    # The vectors have unit length, so this product is the cosine.
+    similarity = vectors @ embedder.embed(QUESTION, role="query")
 candidates = [DOCUMENTS[index] for index in similarity.argsort()[::-1][:3]]
 
 with ll.Reranker("cross-encoder/ms-marco-MiniLM-L6-v2") as reranker:

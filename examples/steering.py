@@ -8,7 +8,9 @@ MODEL = os.environ.get("LLAMALOOM_MODEL", "HuggingFaceTB/SmolLM2-360M-Instruct")
 
 with ll.Model(MODEL) as model, model.context(context_size=512, sequences=2) as context:
     steered = context.sequence()
-    steered.feed(model.tokenize("Once upon a time, in a small village,"))
+    # A sequence holds only what it is fed, and some models expect BOS at the start.
+    opening = "Once upon a time, in a small village,"
+    steered.feed(model.tokenize(opening, add_bos=model.special_tokens.adds_bos))
     # The fork shares the computed prompt.
     free = steered.fork()
     start = model.tokenize(" there lived")

@@ -8,6 +8,7 @@ import pytest
 
 import llamaloom as ll
 from tests.conftest import SMOL
+from tests.support.tiny_models import BOS
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 PRINTS = {
@@ -28,3 +29,11 @@ def test_each_example_prints_what_it_promises(name, monkeypatch, capsys):
         ll.set_thread_limit(None)
     printed = capsys.readouterr().out
     assert re.match(PRINTS[name], printed, re.DOTALL), printed
+
+
+def test_steering_starts_with_bos_on_a_model_that_expects_it(tiny_paths, monkeypatch):
+    fed, feed = [], ll.Sequence.feed
+    monkeypatch.setattr(ll.Sequence, "feed", lambda seq, new: (fed.extend(new), feed(seq, new)))
+    monkeypatch.setenv("LLAMALOOM_MODEL", str(tiny_paths["attention"]))
+    runpy.run_path(str(EXAMPLES / "steering.py"), run_name="__main__")
+    assert fed[0] == BOS and fed.count(BOS) == 1

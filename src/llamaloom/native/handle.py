@@ -22,7 +22,7 @@ def check_process(pid: int, what: str) -> None:
 def refuse_pickling(what: str) -> NoReturn:
     """Say why native memory cannot be sent to another process."""
     raise StateError(
-        f"A {what} holds native memory and cannot be pickled or copied.",
+        f"This {what} holds native memory and cannot be pickled or copied.",
         remedy='Start workers with the "spawn" method and open the model in each.',
     )
 
