@@ -1,5 +1,5 @@
-# Builds what a release offers: wheels with the kernels for Linux, macOS and Windows, a wheel
-# without them for any other system, the source archive, and llama.cpp for Windows. It publishes nothing.
+# Builds what a release offers: a wheel with llama.cpp and the kernels for each platform, and the
+# source archive for any other. It publishes nothing.
 name: Wheels
 
 on:
@@ -11,61 +11,57 @@ permissions:
   contents: read
 
 jobs:
-  with-kernels:
+  wheel:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest, macos-15-intel, windows-latest]
+        os: [macos-latest, macos-15-intel, windows-latest]
+        include:
+          # Its glibc, 2.28, is the oldest that the wheel then runs on.
+          - { os: ubuntu-latest, container: "almalinux:8" }
+          - { os: ubuntu-24.04-arm, container: "almalinux:8" }
     runs-on: ${{ matrix.os }}
+    container: ${{ matrix.container }}
+    env:
+      PYTHON: ${{ matrix.container && 'python3.12' || 'python' }}
+    defaults:
+      run:
+        shell: bash
     steps:
+      - if: matrix.container
+        run: |
+          dnf install --assumeyes bzip2 gcc-toolset-14 git python3.12
+          echo /opt/rh/gcc-toolset-14/root/usr/bin >>"$GITHUB_PATH"
+      - if: "!matrix.container"
+        uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - if: runner.os == 'Windows'
+        name: Allow the long paths in llama.cpp's source
+        shell: cmd
+        run: reg add HKLM\SYSTEM\CurrentControlSet\Control\FileSystem /v LongPathsEnabled /t REG_DWORD /d 1 /f
       - uses: actions/checkout@v4
-      - run: pipx run "cibuildwheel>=3,<4" --output-dir dist
+      - uses: mamba-org/setup-micromamba@v2
+      - run: .ci/release-wheel
+      - name: Install it with nothing to compile, and run it
+        run: |
+          "$PYTHON" -m venv "$RUNNER_TEMP/env"
+          temp="$(cd "$RUNNER_TEMP" && pwd)"
+          export PATH="$temp/env/bin:$temp/env/Scripts:$PATH"
+          pip install --only-binary :all: --find-links dist llamaloom
+          llamaloom doctor | grep "Kernels.*llamaloom's"
+          llamaloom run -m HuggingFaceTB/SmolLM2-135M-Instruct --gpu-layers 0 "What is the capital of France?" | grep Paris
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.os }}
           path: dist/*
 
-  # Its source archive has paths too long for Windows at its defaults, so users get it built.
-  engine-for-windows:
-    runs-on: windows-latest
-    env:
-      CMAKE_ARGS: -DGGML_NATIVE=off -DGGML_AVX2=on
-      CMAKE_TOOLCHAIN_FILE: ${{ github.workspace }}/engine.cmake
-    steps:
-      - uses: actions/checkout@v4
-      - shell: bash
-        run: pip wheel --no-deps --wheel-dir dist "$(grep -o 'llama-cpp-python==[0-9.]*' pyproject.toml)"
-      - uses: actions/upload-artifact@v4
-        with:
-          name: engine-windows
-          path: dist/*
-
-  without-kernels:
+  source:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
-      # With no compiler the build leaves the kernels out, and the wheel suits any system.
-      - run: CC=false pipx run build
+      - run: pipx run build --sdist
       - uses: actions/upload-artifact@v4
         with:
-          name: any-system
+          name: source
           path: dist/*
-
-  try-without-kernels:
-    needs: without-kernels
-    strategy:
-      fail-fast: false
-      matrix:
-        os: [macos-latest, ubuntu-24.04-arm]
-    runs-on: ${{ matrix.os }}
-    steps:
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.12"
-      - uses: actions/download-artifact@v4
-        with:
-          name: any-system
-      - shell: bash
-        run: |
-          pip install ./*.whl
-          llamaloom run -m HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" | grep Paris

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from llama_cpp import Llama
+from llama_cpp import Llama  # noqa: TID251
 
 from benchmarks.contestants.base import Contestant, Messages, Reply, Setup
 from benchmarks.flags import LLAMA_OPTIONS

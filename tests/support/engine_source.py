@@ -33,8 +33,18 @@ def engine_version() -> str:
 
 def engine_source() -> Path:
     """The `vendor/llama.cpp` folder of the pinned source archive, fetched on first use."""
+    return _part("llama.cpp", "vendor/llama.cpp/", "")
+
+
+def bindings_source() -> Path:
+    """A folder with that archive's `llama_cpp` package and its licence."""
+    return _part("bindings", "", "llama_cpp/", "LICENSE")
+
+
+def _part(name: str, folder: str, *members: str) -> Path:
+    """A folder of the archive, with only the members whose paths in it begin in these ways."""
     version = engine_version()
-    target = dev_cache() / f"llama.cpp-{version}"
+    target = dev_cache() / f"{name}-{version}"
     if target.is_dir():
         return target
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -42,7 +52,9 @@ def engine_source() -> Path:
         if not target.is_dir():
             with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
                 archive = _download(version, Path(scratch))
-                _unpack(archive, Path(scratch)).rename(target)
+                inner = f"{archive.name.removesuffix('.tar.gz')}/{folder}"
+                _unpack(archive, tuple(inner + member for member in members))
+                Path(scratch, inner).rename(target)
     return target
 
 
@@ -64,10 +76,8 @@ def _download(version: str, folder: Path) -> Path:
     return next(folder.glob("*.tar.gz"))
 
 
-def _unpack(archive: Path, folder: Path) -> Path:
-    inner = archive.name.removesuffix(".tar.gz") + "/vendor/llama.cpp/"
+def _unpack(archive: Path, starts: tuple[str, ...]) -> None:
     with tarfile.open(archive) as tar:
         # Python has had the filter since 3.10.12; before that the checksum alone vouches.
         tar.extraction_filter = getattr(tarfile, "data_filter", None)
-        tar.extractall(folder, members=(m for m in tar if m.name.startswith(inner)))
-    return folder / inner
+        tar.extractall(archive.parent, members=(m for m in tar if m.name.startswith(starts)))

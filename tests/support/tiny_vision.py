@@ -11,6 +11,7 @@ import gguf
 import numpy as np
 from PIL import Image
 
+from llamaloom.kernels.bindings import bindings
 from llamaloom.native.library import library
 from tests.support import tiny_models as text
 from tests.support.tiny_models import WIDTH
@@ -149,8 +150,7 @@ def reference_logprobs(
     path: Path, parts: list, continuation: list[int], image_max_tokens: int = -1
 ) -> np.ndarray:
     """Those of each token of a reply to a user's `parts`, from mtmd's helper on a bare context."""
-    from llama_cpp import mtmd_cpp as mtmd
-
+    mtmd = bindings("mtmd_cpp")
     api = library()
     model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
     params = api.llama_context_default_params()

@@ -10,12 +10,13 @@ from ctypes import c_char_p
 from dataclasses import dataclass
 
 from llamaloom.errors import InputError
+from llamaloom.kernels import bindings
 from llamaloom.kernels.device import LIBRARY, Device, Kernels
 from llamaloom.kernels.ggml import ggml
 from llamaloom.kernels.selftest import first_failure
 
 # The build whose private structs plug/engine.h declares. Built without git, it knows no commit.
-_VERSIONS = ("0.3.38", "1.0.0")
+_VERSIONS = (bindings.PINNED, "1.0.0")
 _COMMITS = ("f5e6915", "unknown")
 _VARIABLE = "LLAMALOOM_KERNELS"
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
@@ -82,14 +83,12 @@ def _checked(kernels: Kernels, name: str) -> Choice:
 
 
 def _other_build() -> str | None:
-    from llama_cpp import __version__ as bindings
-
     version, commit = (ggml(name, result=c_char_p).decode() for name in ("version", "commit"))
-    if (bindings, version) == _VERSIONS and commit.startswith(_COMMITS):
+    if (bindings.version(), version) == _VERSIONS and commit.startswith(_COMMITS):
         return None
     return (
         f"ours are for llama-cpp-python {_VERSIONS[0]} with ggml {_VERSIONS[1]} ({_COMMITS[0]}), "
-        f"and this is {bindings} with {version} ({commit})"
+        f"and this is {bindings.version()} with {version} ({commit})"
     )
 
 

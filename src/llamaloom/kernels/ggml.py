@@ -9,6 +9,8 @@ from contextlib import suppress
 from ctypes import c_float, c_int64, c_void_p
 from typing import Any
 
+from llamaloom.kernels.bindings import bindings, bundled_library, cpu_backend, is_bundled
+
 # Windows looks for a name in one library only, so those that llama.cpp depends on are listed.
 _DLLS = ("ggml.dll", "ggml-base.dll", "ggml-cpu.dll", "libstdc++-6.dll", "libc++.dll")
 
@@ -36,11 +38,20 @@ def ggml(name: str, *arguments: Any, result: Any = c_void_p) -> Any:
     return function(name if name.startswith("dequantize") else f"ggml_{name}", result)(*given)
 
 
+def start_backend(library: ctypes.CDLL) -> c_void_p:
+    """The backend in a bundled library, ready to be registered. It is null if it cannot start."""
+    library.ggml_backend_init.restype = c_void_p
+    return c_void_p(library.ggml_backend_init())
+
+
 @functools.cache
 def _libraries() -> list[ctypes.CDLL]:
-    from llama_cpp import llama_cpp as bindings
-
-    libraries = [bindings._lib]
+    libraries = [bindings()._lib]
+    if is_bundled():
+        registry, cpu = bundled_library("ggml"), cpu_backend()
+        # With no backend registered, llama.cpp would load any that lies in the working directory.
+        registry.ggml_backend_register(start_backend(cpu))
+        return [*libraries, registry, bundled_library("ggml-base"), cpu]
     for name in _DLLS if sys.platform == "win32" else ():
         # A bare name gives the DLL that is loaded already.
         with suppress(FileNotFoundError):

@@ -11,8 +11,9 @@ from typing import Any
 
 from llamaloom.host.gpu_drivers import installed_driver
 from llamaloom.host.reservations import Reservation, available_ram, reserve
+from llamaloom.kernels.bindings import BUNDLE, PINNED
 from llamaloom.kernels.ggml import function
-from llamaloom.native.library import library
+from llamaloom.native.library import gpu_problem, library
 
 _KINDS = {0: "cpu", 1: "gpu", 2: "integrated gpu", 3: "accelerator"}
 _CPU_BACKENDS = (b"CPU", b"BLAS")
@@ -98,17 +99,21 @@ def uses_vulkan() -> bool:
 
 def missing_backend() -> str | None:
     """If the machine has a GPU's driver and llama.cpp has no backend for a GPU, what to do."""
-    from llama_cpp import __version__ as bindings
-
     backends = (_ggml("reg_get")(index) for index in range(_ggml("reg_count")()))
     if any(_ggml("reg_name")(backend) not in _CPU_BACKENDS for backend in backends):
         return None
     if not (driver := installed_driver()):
         return None
+    problem = gpu_problem()
+    remedy = (
+        f'CMAKE_ARGS="-D{driver.option}=on" pip install --force-reinstall --no-cache-dir '
+        f"llama-cpp-python=={PINNED}"
+    )
+    if BUNDLE.is_dir() and not problem:
+        remedy = "pip uninstall llama-cpp-python"
     return (
-        f"This machine has {driver.maker}'s GPU driver, but llama.cpp was built for the CPU alone. "
-        f'To use the GPU, run: CMAKE_ARGS="-D{driver.option}=on" pip install --force-reinstall '
-        f"--no-deps --no-cache-dir llama-cpp-python=={bindings}"
+        f"This machine has {driver.maker}'s GPU driver, but "
+        f"{problem or 'llama.cpp was built for the CPU alone'}. To use the GPU, run: {remedy}"
     )
 
 

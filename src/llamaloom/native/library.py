@@ -9,10 +9,12 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from llamaloom.host.interrupts import held_interrupts
+from llamaloom.kernels.bindings import bindings, is_bundled
 from llamaloom.kernels.ggml import address, function
+from llamaloom.native.gpu_backend import register_gpu_backend
 
 _ERROR, _CONTINUED = 4, 5
 # llama.cpp's warnings are routine (a full pool, a padded size), and its errors come back as
@@ -29,19 +31,29 @@ _callbacks: list[object] = []
 def library() -> Any:
     """llama.cpp's C bindings, ready for use."""
     if _load.cache_info().currsize:
-        return _load()
+        return _load().api
     with held_interrupts(), _lock:
-        return _load()
+        return _load().api
+
+
+def gpu_problem() -> str | None:
+    """Why the bundled llama.cpp uses no GPU. None if it does, or if another build is in use."""
+    library()
+    return _load().gpu_problem
+
+
+class _Loaded(NamedTuple):
+    api: Any
+    gpu_problem: str | None
 
 
 @functools.cache
-def _load() -> Any:
-    from llama_cpp import llama_cpp as bindings
-
-    api: Any = bindings
+def _load() -> _Loaded:
+    api = bindings()
     _route_log(api, api.llama_log_set)
+    problem = register_gpu_backend() if is_bundled() else None
     api.llama_backend_init()
-    return api
+    return _Loaded(api, problem)
 
 
 def log_through(set_log: Callable[..., object]) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 
 from llamaloom.errors import InputError, InsufficientMemoryError, ModelError
 from llamaloom.host.lazy import cached_property
+from llamaloom.kernels.bindings import bindings
 from llamaloom.kernels.device import Device
 from llamaloom.native.base_context import Floats, float_rows
 from llamaloom.native.batch import Grid
@@ -50,8 +51,7 @@ Layout = list[list[int] | ChunkShape]
 @functools.cache
 def _bindings() -> Any:
     library()
-    from llama_cpp import mtmd_cpp
-
+    mtmd_cpp = bindings("mtmd_cpp")
     log_through(mtmd_cpp.mtmd_log_set)
     return mtmd_cpp
 

@@ -20,6 +20,7 @@ from llamaloom.engine.speculation.speculator import Speculator
 from llamaloom.engine.speculation.suffix import SuffixProposer
 from llamaloom.engine.speculation.throttle import HOPEFUL_SLOPE, PACKED_SLOPE, Throttle
 from llamaloom.host.promise import Promise
+from llamaloom.kernels import bindings
 from llamaloom.models.inspection import fingerprint
 from llamaloom.models.renewal import earlier_fingerprints
 from llamaloom.runtime import sizing
@@ -106,8 +107,6 @@ class Runtime:
 
     def identity(self, key: CacheKey) -> Identity:
         """What saved state must match. The first call reads all the weights."""
-        import importlib.metadata
-
         params = self.params
         model = {
             "weights": fingerprint(self.weights.gguf),
@@ -116,7 +115,7 @@ class Runtime:
             "value_type": params.value_type,
         }
         engine = {
-            "version": f"{self.backend.version} {importlib.metadata.version('llama-cpp-python')}",
+            "version": f"{self.backend.version} {bindings.version()}",
             "flash_attention": params.flash_attention,
             "byte_order": sys.byteorder,
         }

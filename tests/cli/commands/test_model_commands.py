@@ -9,6 +9,7 @@ import pytest
 
 from llamaloom.cli.main import main
 from llamaloom.cli.progress import progress_bars
+from llamaloom.errors import Error
 from llamaloom.host.cpus import usable_cpus
 from llamaloom.models.inspection import read_gguf
 from llamaloom.models.memory import estimate
@@ -119,7 +120,7 @@ def test_doctor_shows_the_engine_devices_and_threads(run):
 
 def test_doctor_says_why_the_engine_does_not_load(run, monkeypatch):
     def fail():
-        raise RuntimeError("libcuda.so.1 was not found")
+        raise Error("libcuda.so.1 was not found")
 
     monkeypatch.setattr(devices, "library", fail)
     output = run("doctor", status=1)

@@ -9,17 +9,16 @@ from importlib.metadata import version
 import click
 
 from llamaloom.cli.columns import echo_columns
-from llamaloom.errors import Error
 from llamaloom.host.cpus import usable_cpus
 from llamaloom.host.files import cache_root
 from llamaloom.host.reservations import available_ram
 from llamaloom.host.sizes import format_bytes
+from llamaloom.kernels import bindings
 from llamaloom.kernels.choice import Choice, choose
 from llamaloom.kernels.positions import can_find_positions
 from llamaloom.models.cache import cached_models
 from llamaloom.native import devices
-
-_BINDINGS = "llama-cpp-python"
+from llamaloom.native.library import gpu_problem
 
 
 @click.command()
@@ -35,8 +34,6 @@ def command() -> None:
     ]
     try:
         rows += _engine_rows()
-    except (ImportError, OSError, RuntimeError, AttributeError) as error:
-        raise Error(f"llama.cpp does not load: {error}. Install {_BINDINGS} again.") from error
     finally:
         echo_columns(rows)
 
@@ -53,8 +50,9 @@ def _same_bits(kernels: Choice) -> str:
 
 def _engine_rows() -> list[tuple[str, str]]:
     kernels = choose()
+    source = "bundled" if bindings.is_bundled() else f"in llama-cpp-python {bindings.version()}"
     rows = [
-        ("Engine", f"llama.cpp {devices.engine_version()}, in {_BINDINGS} {version(_BINDINGS)}"),
+        ("Engine", f"llama.cpp {devices.engine_version()}, {source}"),
         ("CPU features", " ".join(devices.cpu_features()) or "none"),
         ("Kernels", str(kernels)),
         ("Same bits under load", _same_bits(kernels)),
@@ -65,6 +63,6 @@ def _engine_rows() -> list[tuple[str, str]]:
         detail = memory if device.kind.endswith("gpu") else ""
         rows.append(("Device", f"{device.name}: {device.description}{detail}"))
     if not devices.gpus():
-        unknown = "none: there is no GPU, or llama.cpp was built without its backend"
-        rows.append(("GPU", devices.missing_backend() or unknown))
+        problem = gpu_problem() or "there is no GPU, or llama.cpp was built without its backend"
+        rows.append(("GPU", devices.missing_backend() or f"none: {problem}"))
     return rows
