@@ -40,9 +40,13 @@ static inline __m256i byte_dots(__m256i sums, __m256i u, __m256i s) {
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_madd_epi16
 #undef _mm256_dpbusd_avx_epi32
+#undef _mm256_dpwssd_avx_epi32
+#undef _mm512_dpwssd_epi32
 #define _mm512_cvtepi8_epi32 widened_signed_bytes
 #define _mm512_cvtepu8_epi32 widened_bytes
 #define _mm512_cvtph_ps widened_halves
 #define _mm512_cvtepu16_epi32 widened_shorts
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm256_dpbusd_avx_epi32 byte_dots
+#define _mm256_dpwssd_avx_epi32(sums, a, b) _mm256_add_epi32(sums, _mm256_madd_epi16(a, b))
+#define _mm512_dpwssd_epi32(sums, a, b) _mm512_add_epi32(sums, _mm512_madd_epi16(a, b))

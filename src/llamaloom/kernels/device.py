@@ -36,7 +36,7 @@ _Finder = ctypes.CFUNCTYPE(c_void_p, c_char_p)
 class _Settings(ctypes.Structure):
     _fields_ = (
         ("threads", c_int),
-        *((name, c_bool) for name in ("pack", "mapped", "lock", "weights_first")),
+        *((name, c_bool) for name in ("pack", "mapped", "lock", "weights_first", "fixed_point")),
         ("left_types", ctypes.c_uint64),
     )
 
@@ -99,6 +99,7 @@ class Device:
 
     With `mapped`, weights come from a mapped file, whose pages are dropped as they are packed.
     `weights_first` is for a projector: what is allocated before its backend starts is packed.
+    `fixed_point` is for a model that never runs few rows: on x86, its F16 products get faster.
     """
 
     def __init__(
@@ -111,12 +112,13 @@ class Device:
         mapped: bool = False,
         lock: bool = False,
         weights_first: bool = False,
+        fixed_point: bool = False,
     ) -> None:
         self._c = kernels.c
-        self.name = name
+        self.kernels, self.name = kernels, name
         self.packs = pack
         left = sum(1 << BY_NAME[kind].code for kind in SLOWER_TYPES.get(name, ()))
-        settings = _Settings(threads, pack, mapped, lock, weights_first, left)
+        settings = _Settings(threads, pack, mapped, lock, weights_first, fixed_point, left)
         self.pointer: int = self._c.loom_open(kernels.sets.index(name), settings)
         if not self.pointer:
             raise InsufficientMemoryError("There is not enough memory to start the kernels.")

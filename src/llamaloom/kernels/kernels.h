@@ -63,6 +63,19 @@ struct chunk {
     bool uneven;
 };
 
+// Rows in 16-bit fixed point. Each SEGMENT of a row has a unit of its own.
+enum { SEGMENT = 384, MOST_FIXED_ROWS = 320 };
+
+struct fixed_rows {
+    int rows;
+    int64_t depth, segment_rows;
+    // [segment][segment_rows][SEGMENT], and [segment][segment_rows].
+    const int16_t *numbers;
+    const float *units;
+    float *out;
+    int64_t out_row;
+};
+
 // ---- Attention
 
 // Visibility is planned for a block of rows at a time: bit r of `seers` is its row r.
@@ -181,6 +194,11 @@ struct kernels {
     // Fills each row's outputs from column `begin`, a panel's first, to `end`.
     void (*multiply[FORMATS])(const uint8_t *weights, const struct chunk *, int64_t begin,
                               int64_t end);
+    // Only where fixed point is faster than floats. The first rounds one segment, and says whether
+    // that kept enough of it. The second is as `multiply[F16]`.
+    bool (*round_to_fixed)(const float *x, int size, int16_t *out, float *unit);
+    void (*multiply_fixed)(const uint8_t *weights, const struct fixed_rows *, int64_t begin,
+                           int64_t end);
     // Plain rows of F16 or F32, `stride` bytes apart, each times `x`.
     void (*dots)(enum format, float *out, const void *weights, size_t stride, int64_t rows,
                  const float *x, int64_t depth);

@@ -34,7 +34,15 @@ def place(params: Any, kernels: Kernels, name: str, info: GGUFInfo, load: ExitSt
             load.enter_context(reserve("A packed copy", ram=room_to_pack(info)))
         except InsufficientMemoryError:
             pack = False
-    device = Device(kernels, name, threads=usable_cpus(), pack=pack, mapped=mapped, lock=lock)
+    device = Device(
+        kernels,
+        name,
+        threads=usable_cpus(),
+        pack=pack,
+        mapped=mapped,
+        lock=lock,
+        fixed_point=_is_encoder(info),
+    )
     params.devices = ctypes.addressof(device.as_list)
     params.n_gpu_layers, params.split_mode, params.main_gpu = -1, _SPLIT_BY_LAYER, 0
     return device
@@ -48,5 +56,9 @@ def room_to_pack(info: GGUFInfo) -> int:
 def shares_embeddings(info: GGUFInfo, name: str) -> bool:
     """Whether the output multiplies by the embeddings, which can then be held once, packed."""
     table = info.tensor("token_embd.weight")
-    generates = info.get("attention.causal") is not False
-    return bool(table and is_packed(table, name) and generates and not info.tensor("output.weight"))
+    apart = _is_encoder(info) or info.tensor("output.weight")
+    return bool(table and is_packed(table, name) and not apart)
+
+
+def _is_encoder(info: GGUFInfo) -> bool:
+    return info.get("attention.causal") is False

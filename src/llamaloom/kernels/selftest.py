@@ -26,6 +26,13 @@ def first_failure(device: Device) -> str | None:
         if _differs(found, np.einsum("rk,ck->rc", used, reference.weights(blocks, kind))):
             return f"the product of {kind} weights"
 
+    weights = random.standard_normal((40, 256)).astype(np.float16)
+    with Graph(Device(device.kernels, device.name, fixed_point=True)) as graph:
+        matrix = graph.weights(weights.view(np.uint8), "f16")
+        (found,) = graph.compute(graph.op("mul_mat", matrix, graph.array(rows)))
+    if _differs(found, np.einsum("rk,ck->rc", rows, weights), 10 * _TOLERANCE):
+        return "a product in fixed point"
+
     queries = random.standard_normal((8, 4, 32), np.float32)
     keys, values = random.standard_normal((2, 24, 2, 32)).astype(np.float16)
     # The rows share 16 cells, and have one each of their own.
@@ -73,6 +80,6 @@ def attend(
     return graph.op("flash_attn_ext", *inputs, seen, scale, 0.0, cap)
 
 
-def _differs(found: Array, expected: Array) -> bool:
+def _differs(found: Array, expected: Array, tolerance: float = _TOLERANCE) -> bool:
     error = np.abs(found - expected.ravel()).max()
-    return not error <= _TOLERANCE * np.abs(expected).max()
+    return not error <= tolerance * np.abs(expected).max()

@@ -75,7 +75,9 @@ class Projector:
         params.print_timings, params.warmup = False, gpu
         self.device = None
         if not gpu and (kernels := model.kernels.kernels):
-            self.device = Device(kernels, model.kernels.name, threads=threads, weights_first=True)
+            self.device = Device(
+                kernels, model.kernels.name, threads=threads, weights_first=True, fixed_point=True
+            )
             params.use_gpu, params.device = True, self.device.pointer
         with captured_errors() as errors:
             text_model = model.handle.retain()

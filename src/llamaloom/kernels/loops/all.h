@@ -10,6 +10,10 @@
 
 #include "multiply_floats.h"
 
+#if SHORT_PRODUCTS
+#include "multiply_fixed.h"
+#endif
+
 #include "cells.h"
 
 #include "attend_own.h"
@@ -76,6 +80,10 @@ const struct kernels KERNELS = {
     .lanes = LANES,
     .quantize = quantize,
     .multiply = {EACH_QUANTIZED(MULTIPLIER_NAME) EACH_FLOAT(MULTIPLIER_NAME)},
+#if SHORT_PRODUCTS
+    .round_to_fixed = round_to_fixed,
+    .multiply_fixed = multiply_fixed,
+#endif
     .dots = dots,
     .attention_scratch = attention_scratch,
     .attend_shared = attend_shared,

@@ -27,6 +27,8 @@ struct settings {
     // mtmd knows no extra buffer types, and loads a projector into the default one. With this set,
     // that is the one that packs, until the first backend starts.
     bool weights_first;
+    // Whether F16 matrices are multiplied in fixed point, which pays from about ten rows on.
+    bool fixed_point;
     // A bit for each of ggml's types that is not to be packed.
     uint64_t left_types;
 };
@@ -157,7 +159,7 @@ struct program {
     // The tokens of the last product, which the operations after it most likely have too.
     int64_t tokens;
     struct arena nodes, steps, tasks, fusions, scratch, partials;
-    struct memo activations;
+    struct memo activations, fixed_activations;
     struct memos plans, turns;
     int node_count, step_count, task_count;
     // The step that still takes tasks, if any.
@@ -189,6 +191,13 @@ void add_nothing(struct program *, const struct tensor *, struct fusion *);
 
 INLINE struct fusion *fusion_at(const struct program *p, int at) {
     return (struct fusion *)p->fusions.data + at;
+}
+
+// The next `bytes` of a memo, of which `used` are taken. With no memo, this only counts.
+INLINE void *carve(void *memo, size_t *used, size_t bytes) {
+    const uintptr_t start = (uintptr_t)memo + *used;
+    *used += round_up(bytes, 64);
+    return (void *)start;
 }
 
 INLINE struct region region_of(const struct arena *arena) {
@@ -229,10 +238,15 @@ INLINE float float_parameter(const struct tensor *node, int index) {
     return value;
 }
 
-// ---- products.c, lookup.c, attention.c, rotation.c and rows.c
+// ---- products.c, fixed_point.c, lookup.c, attention.c, rotation.c and rows.c
 
 bool can_multiply(const struct tensor *node);
 void add_product(struct program *, const struct tensor *node);
+// The row of the input from which a product computes that row of its output.
+const float *input_of(const struct tensor *node, int row);
+// Whether a product that we can multiply is done in fixed point.
+bool takes_fixed_point(const struct loom *, const struct tensor *node);
+void add_fixed_product(struct program *, const struct tensor *node);
 bool can_look_up(const struct tensor *node);
 void add_lookup(struct program *, const struct tensor *node);
 bool can_attend(const struct kernels *, const struct tensor *node);

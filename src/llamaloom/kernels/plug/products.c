@@ -45,12 +45,6 @@ bool can_multiply(const struct tensor *node) {
            x->type == TYPE_F32 && x->nb[0] == sizeof(float) && node->type == TYPE_F32;
 }
 
-static void *carve(void *memo, size_t *used, size_t bytes) {
-    const uintptr_t start = (uintptr_t)memo + *used;
-    *used += round_up(bytes, 64);
-    return (void *)start;
-}
-
 static struct prepared prepared_in(void *memo, const struct tensor *node) {
     const struct tensor *w = node->src[0];
     const int64_t rows = row_count(node);
@@ -87,7 +81,7 @@ static struct batch batch_at(const struct prepared *p, const struct tensor *node
 }
 
 // The experts that a token uses may all read one row.
-static const float *input_of(const struct tensor *node, int row) {
+const float *input_of(const struct tensor *node, int row) {
     const struct tensor *x = node->src[1];
     const int i1 = row % (int)node->ne[1] % (int)x->ne[1], outer = row / (int)node->ne[1];
     const int i2 = outer % (int)node->ne[2], i3 = outer / (int)node->ne[2];

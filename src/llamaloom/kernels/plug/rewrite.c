@@ -21,7 +21,10 @@ static enum count add_operation(struct program *p, int at) {
         return UNCOUNTED;
     }
     if (can_multiply(node)) {
-        add_product(p, node);
+        if (takes_fixed_point(p->loom, node))
+            add_fixed_product(p, node);
+        else
+            add_product(p, node);
         return PRODUCTS;
     }
     if (can_look_up(node)) {

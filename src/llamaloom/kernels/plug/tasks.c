@@ -94,6 +94,7 @@ static void forget_if_written(struct memo *memo, struct region written) {
 
 void forget_memos(struct program *p, struct region written) {
     forget_if_written(&p->activations, written);
+    forget_if_written(&p->fixed_activations, written);
     for (int i = 0; i < MEMOS; i++) {
         forget_if_written(p->plans.slots + i, written);
         forget_if_written(p->turns.slots + i, written);
@@ -189,15 +190,21 @@ void start_program(struct program *p, const struct graph *graph) {
     p->scratch_bytes = 128;
     p->moved = false;
     p->open = NULL;
-    p->activations.node = NULL;
+    p->activations.node = p->fixed_activations.node = NULL;
     for (int i = 0; i < MEMOS; i++)
         p->plans.slots[i].node = p->turns.slots[i].node = NULL;
 }
 
 void free_program(struct program *p) {
     p->cpu->iface.free(p->cpu);
-    const struct arena arenas[] = {
-        p->nodes, p->steps, p->tasks, p->fusions, p->scratch, p->partials, p->activations.arena};
+    const struct arena arenas[] = {p->nodes,
+                                   p->steps,
+                                   p->tasks,
+                                   p->fusions,
+                                   p->scratch,
+                                   p->partials,
+                                   p->activations.arena,
+                                   p->fixed_activations.arena};
     for (int i = 0; i < COUNT(arenas); i++)
         free_lines(arenas[i].data);
     for (int i = 0; i < MEMOS; i++) {

@@ -12,6 +12,7 @@ INLINE floats fused(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b,
 // These two give NaN if `b` is.
 INLINE floats larger(floats a, floats b) { return _mm256_max_ps(a, b); }
 INLINE floats smaller(floats a, floats b) { return _mm256_min_ps(a, b); }
+INLINE floats square_roots(floats x) { return _mm256_sqrt_ps(x); }
 
 INLINE floats load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 
@@ -64,6 +65,15 @@ INLINE floats sums_times(byte_sums sums, words scale) {
     return to_floats((words)_mm256_madd_epi16((__m256i)sums, (__m256i)scale));
 }
 #endif
+
+// Each word of `sums` gains the products of the two signed halves of that word of `a` and of `b`.
+INLINE ints add_short_products(ints sums, words a, words b) {
+#if DOT_PRODUCTS
+    return (ints)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
+#else
+    return sums + (ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#endif
+}
 
 INLINE __m256 folded(floats x) { return x; }
 

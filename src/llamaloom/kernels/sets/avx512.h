@@ -11,6 +11,7 @@
 INLINE floats fused(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE floats larger(floats a, floats b) { return _mm512_max_ps(a, b); }
 INLINE floats smaller(floats a, floats b) { return _mm512_min_ps(a, b); }
+INLINE floats square_roots(floats x) { return _mm512_sqrt_ps(x); }
 
 INLINE floats load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 
@@ -57,6 +58,14 @@ INLINE floats sums_times(byte_sums sums, words scale) {
     return to_floats((words)_mm512_madd_epi16((__m512i)sums, (__m512i)scale));
 }
 #endif
+
+INLINE ints add_short_products(ints sums, words a, words b) {
+#if DOT_PRODUCTS
+    return (ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+#else
+    return sums + (ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#endif
+}
 
 // The sum of the two halves.
 INLINE __m256 folded(floats x) {

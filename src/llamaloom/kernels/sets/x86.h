@@ -1,6 +1,9 @@
 // The instructions that both widths of x86 vectors share.
 #pragma once
 
+// The set has `add_short_products`, which is faster than `fused`.
+#define SHORT_PRODUCTS 1
+
 // Lane i is the sum of the lanes of x[i]: the upper half is added to the lower until one is left.
 INLINE quad sums_of_four(const floats x[4]) {
     __m256 a = folded(x[0]), b = folded(x[1]), c = folded(x[2]), d = folded(x[3]);
