@@ -278,7 +278,7 @@ class NativeContext(BaseContext):
         while True:
             try:
                 with self._params.admit(self.cells, self.cells + more, size):
-                    return self._move_to(self.cells + more, bytearray(size))
+                    return self._move_to(self.cells + more, uninitialized(size))
             except (InsufficientMemoryError, MemoryError):
                 if (more := more // 2) < _LEAST_GROWTH or not self._pointer:
                     return bool(self._pointer)
@@ -316,7 +316,7 @@ class NativeContext(BaseContext):
             raise InsufficientMemoryError("The pool ran out of cells in the middle of a batch.")
         return rows.copy()
 
-    def _move_to(self, cells: int, state: bytearray) -> bool:
+    def _move_to(self, cells: int, state: Buffer) -> bool:
         """Make a pool of `cells`, or else one like the last. `state` has room for what is in it."""
         self._past_timings = self.timings()
         self._apply_shifts()

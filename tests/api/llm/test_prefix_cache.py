@@ -18,6 +18,11 @@ def test_a_full_hit_computes_one_token(new_llm, kind):
     assert (count, warm.usage.cached_tokens, warm.tokens) == (1, 299, cold.tokens[:1])
 
 
+def test_a_short_prompt_gets_a_second_checkpoint_only_once_it_is_repeated(new_llm):
+    llm = new_llm("hybrid")
+    assert [computed_by(llm, noise(40))[0] for _ in range(3)] == [40, 1 + 8, 1]
+
+
 def test_a_changed_ending_gives_the_logits_of_a_fresh_context(new_llm, kind):
     llm, options = new_llm(kind), {"max_tokens": 1, "logprobs": 5}
     for start in ("", "x" * 100):

@@ -31,7 +31,7 @@ def test_a_perfect_draft_of_four_yields_five_tokens_a_step(new_llm, kind, sampli
     assert drafted.tokens == plain.tokens
     assert drafted.drafts == llm.stats().drafts == ll.DraftStats(proposed=32, accepted=32)
     # Recurrent memory stops once in the prompt, for a checkpoint.
-    assert llm.stats().steps == 1 + 8 + (kind in ("recurrent", "hybrid"))
+    assert llm.stats().steps == 1 + 8
 
 
 def test_so_it_does_on_the_real_model(smol_model):

@@ -10,6 +10,9 @@ from llamaloom.events import TextEvent, TokenLogprob
 
 # The events that a stream may run ahead of its reader.
 WINDOW = 64
+# A checkpoint at a prompt's very end saves a repeat of it only a few tokens, and costs as much.
+# So it is taken only where it adds little to the prefill.
+_LONG_PREFILL = 128
 
 
 class Completion(Generation):
@@ -39,7 +42,9 @@ class Completion(Generation):
         super().begin()
         last = len(self.tape.tokens) - 1
         if self.workspace.memory.needs_checkpoints(last):
-            self.checkpoints_at |= {last, last - TEMPLATE_TAIL}
+            self.checkpoints_at.add(last - TEMPLATE_TAIL)
+            if self.tape.pending >= _LONG_PREFILL:
+                self.checkpoints_at.add(last)
             if self.images:
                 # The next question about an image goes on from its end.
                 self.checkpoints_at.add(media_end(self.tape.tokens))
