@@ -27,7 +27,7 @@ LIBRARY = Path(__file__).with_name("libloom.dll" if sys.platform == "win32" else
 PANEL = 32
 _LEAST_ROWS = 8
 # What a set leaves to llama.cpp, because `python -m benchmarks.arm` models ours as slower.
-SLOWER_TYPES = {"NEON": ("q4_0", "q6_k", "iq4_xs"), "NEON i8mm": ("iq4_nl", "q4_k", "iq4_xs")}
+SLOWER_TYPES = {"NEON": ("q4_0",)}
 
 _adoption = threading.Lock()
 _Finder = ctypes.CFUNCTYPE(c_void_p, c_char_p)

@@ -33,6 +33,12 @@ static void write_sums(const float *sums, const struct chunk *chunk, int64_t col
     for (int row = 0; row < chunk->rows; row++, sums += PANEL) {
         const float unit = chunk->roundings ? chunk->roundings[row].unit : 1;
         float *out = chunk->out[row] + column;
+        // With four lanes, a panel has too many vectors to ask about each.
+        if (LANES == 4 && columns == PANEL) {
+            UNROLLED (v, PANEL_VECTORS)
+                store(out + v * LANES, load(sums + v * LANES) * unit);
+            continue;
+        }
         UNROLLED (v, PANEL / LANES)
             if (v * LANES < columns)
                 store_some(out + v * LANES, load(sums + v * LANES) * unit, columns - v * LANES);

@@ -16,14 +16,19 @@ enum { PREFETCH_BYTES = LANES == 16 ? 8192 : 1536, PREFETCH_LOCALITY = LANES == 
 // A core reads memory faster from two places at once, so a few rows go through two panels together.
 enum { MOST_PANELS = 2, FEW_ROWS = 8 };
 
+// The most vectors of sums that a row or a pair has in registers.
+enum { MOST_VECTORS = LANES == 4 ? 4 : 2 };
+
 // The steps that are summed as integers, and the vectors of columns whose weights are held.
 INLINE int held_steps(enum format format) { return DOT_PRODUCTS && !LAYOUTS[format].fine ? 8 : 4; }
-INLINE int held_vectors(enum format format) { return MIN(2, REGISTERS / 2 / held_steps(format)); }
+INLINE int held_vectors(enum format format) {
+    return MIN(MOST_VECTORS >> PAIRS, REGISTERS / 2 / held_steps(format));
+}
 
 // Pairs take twice the vectors, of half the steps.
 struct held {
-    words codes[2 << PAIRS][8];
-    floats scale[2 << PAIRS], minimum[2 << PAIRS];
+    words codes[MOST_VECTORS][8];
+    floats scale[MOST_VECTORS], minimum[MOST_VECTORS];
 };
 
 // What of a group goes into one integer sum, which begins at step `first`.
@@ -35,7 +40,7 @@ INLINE int part_at(enum format format, int first) {
 INLINE floats added(enum format format, bool paired, const struct group *group, int first,
                     byte_sums dot, floats scale, floats minimum, floats sum) {
     const int part = part_at(format, first);
-    sum = fused(scaled_sums(dot, group, paired, part), scale, sum);
+    sum = fused(scaled_sums(dot, group, paired, part, integer_offset(format)), scale, sum);
     if (!takes_minimum(format, first))
         return sum;
     return fused(minimum, sum_of_values(group, paired, LAYOUTS[format].fine ? part : WHOLE), sum);
@@ -46,7 +51,7 @@ INLINE floats added(enum format format, bool paired, const struct group *group, 
 INLINE void add_products(enum format format, bool paired, const struct held *held,
                          const struct group *group, int first, float *sums) {
     const int steps = held_steps(format) >> paired, vectors = held_vectors(format) << paired;
-    byte_sums dot[2 << PAIRS];
+    byte_sums dot[MOST_VECTORS];
     UNROLLED (v, vectors)
         dot[v] = first_sums(group, paired, part_at(format, first), integer_offset(format));
     UNROLLED (step, steps) {
@@ -55,7 +60,7 @@ INLINE void add_products(enum format format, bool paired, const struct held *hel
         UNROLLED (v, vectors)
             dot[v] = add_byte_products(dot[v], held->codes[v][step], bytes, paired, at);
     }
-    floats out[2 << PAIRS];
+    floats out[MOST_VECTORS];
     // GCC loads a row's sums with one instruction if they come first, but would copy a pair's
     // about.
     UNROLLED (v, vectors)
@@ -162,61 +167,9 @@ static __attribute__((noinline)) void rescale(const struct chunk *chunk, const s
 }
 #endif
 
-// As `hold` and then `add_products`, for one row and two vectors of sums.
-INLINE void add_steps(enum format format, const uint8_t *block, const struct factors *factors,
-                      int slice, const struct group *group, int first, size_t column,
-                      floats sums[2]) {
-    // The words of these columns, which GCC must forget as in `hold`.
-    const uint8_t *forgotten = block + column * sizeof(uint32_t);
-    if (LAYOUTS[format].weights > 32)
-        __asm__ volatile("" : "+r"(forgotten));
-    byte_sums dot[2];
-    UNROLLED (v, 2)
-        dot[v] = first_sums(group, false, part_at(format, first), integer_offset(format));
-    UNROLLED (step, held_steps(format))
-        UNROLLED (v, 2) {
-            const words codes =
-                read_step(format, forgotten, factors, slice, first + step, v * LANES);
-            dot[v] = add_byte_products(dot[v], codes, step_bytes(group, false, first + step), false,
-                                       first + step);
-        }
-    UNROLLED (v, 2) {
-        const size_t at = column + v * LANES;
-        sums[v] = added(format, false, group, first, dot[v],
-                        read_scale(format, block, NULL, slice, first, at),
-                        read_minimum(format, block, NULL, slice, first, at), sums[v]);
-        KEEP(sums[v]);
-    }
-}
-
-// With four lanes, a lone row has too few products to pay for a trip of its sums through memory.
-// So they stay in registers, and each step is multiplied as soon as it is unpacked.
-INLINE void multiply_row(enum format format, const uint8_t *block, const struct chunk *chunk,
-                         const struct factors *factors, float *out) {
-    const int slices = LAYOUTS[format].weights / 32;
-    // A block of several slices is taken by two vectors at a time, which leaves room for its
-    // scales.
-    const int vectors = slices > 1 ? 2 : PANEL_VECTORS, width = vectors * LANES;
-    const struct group *group = chunk->groups, *end = group + chunk->depth / 32;
-    floats sums[PANEL_VECTORS] = {0};
-    for (; group < end; block += PANEL * block_bytes(format), group += slices)
-        ROLLED for (size_t column = 0; column < PANEL; column += width) {
-            const uint8_t *ahead =
-                block + (slices > 1 ? PANEL * block_bytes(format) : 0) + PREFETCH_BYTES;
-            prefetch_columns(format, ahead + column * block_bytes(format), width * slices);
-            UNROLLED (two, vectors / 2) {
-                const size_t at = column + 2 * two * LANES;
-                floats own[2] = {sums[at / LANES], sums[at / LANES + 1]};
-                UNROLLED (slice, slices)
-                    UNROLLED (part, 8 / held_steps(format))
-                        add_steps(format, block, factors, slice, group + slice, 4 * part, at, own);
-                UNROLLED (v, 2)
-                    sums[at / LANES + v] = own[v];
-            }
-        }
-    UNROLLED (v, PANEL_VECTORS)
-        store(out + v * LANES, sums[v]);
-}
+#if LANES == 4
+#include "multiply_row.h"
+#endif
 
 // There are `panels` of them, `apart` bytes from each other. `sums` is [panel][row][column].
 INLINE void multiply_bytes(enum format format, const uint8_t *block, int panels, size_t apart,
@@ -230,11 +183,13 @@ INLINE void multiply_bytes(enum format format, const uint8_t *block, int panels,
     struct factors factors[MOST_PANELS];
     UNROLLED (p, MOST_PANELS)
         start_factors(format, factors + p);
-    if (LANES == 4 && rows == 1) {
+#if LANES == 4
+    if (rows == 1) {
         ROLLED for (int p = 0; p < panels; p++)
             multiply_row(format, block + p * apart, chunk, factors, sums + p * PANEL);
         return;
     }
+#endif
     for (; groups < end; block += PANEL * block_bytes(format)) {
         ROLLED for (int p = 0; slices > 1 && p < panels; p++)
             ROLLED for (size_t column = 0; column < PANEL; column += LANES)

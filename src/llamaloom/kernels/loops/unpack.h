@@ -66,6 +66,14 @@ INLINE floats six_bit_factor(enum format format, const uint8_t *block, bool mini
     return byte_less(bytes, slice % 4, 0);
 }
 
+// IQ4_XS has eight scales of four low bits and two high ones. This makes bytes of the even ones or
+// the odd ones, which with four lanes is quicker than joining each alone.
+INLINE words joined_scales(words low, words high, int odd) {
+    high = (high | high << 8) & 0x00ff00ff;
+    high |= high << 4;
+    return (low >> 4 * odd & 0x0f0f0f0f) | (high << (4 - 2 * odd) & 0x30303030);
+}
+
 // Scale `i` of a block of several slices, over the block's own.
 INLINE floats relative_scale(enum format format, const uint8_t *block, int i, size_t column) {
     switch (format) {
@@ -82,8 +90,12 @@ INLINE floats relative_scale(enum format format, const uint8_t *block, int i, si
         return byte_less(low | high << 4, i % 4, 32);
     }
     case IQ4_XS: {
-        const words high = field(load_shorts(half_address(block, 1, column)), 2 * i, 2);
-        return to_floats((field(word_at(format, block, 0, column), 4 * i, 4) | high << 4) - 32);
+        const words high = load_shorts(half_address(block, 1, column));
+        if (LANES == 4)
+            return byte_less(joined_scales(word_at(format, block, 0, column), high, i % 2), i / 2,
+                             32);
+        const words top = field(high, 2 * i, 2);
+        return to_floats((field(word_at(format, block, 0, column), 4 * i, 4) | top << 4) - 32);
     }
     default:
         return signed_byte(word_at(format, block, 48 + i / 4, column), i % 4);

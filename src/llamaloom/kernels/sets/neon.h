@@ -43,19 +43,6 @@ INLINE words load_signed_bytes(const void *from) {
 
 INLINE words load_shorts(const void *from) { return vmovl_u16((uint16x4_t)vld1_u8(from)); }
 
-// Older cores store two vectors quicker with this instruction. Its intrinsic costs GCC four copies.
-INLINE void store_together(float *to, const floats *x, int count) {
-    if (count == 2) {
-        register floats first __asm__("v30") = x[0], second __asm__("v31") = x[1];
-        __asm__("st1 {v30.4s, v31.4s}, %0"
-                : "=Q"(*(float (*)[2 * LANES]) to)
-                : "w"(first), "w"(second));
-        return;
-    }
-    UNROLLED (i, count)
-        store(to + i * LANES, x[i]);
-}
-
 INLINE quad sums_of_four(const floats x[4]) {
     const float64x2_t ab = (float64x2_t)(vzip1q_f32(x[0], x[1]) + vzip2q_f32(x[0], x[1]));
     const float64x2_t cd = (float64x2_t)(vzip1q_f32(x[2], x[3]) + vzip2q_f32(x[2], x[3]));
@@ -77,7 +64,9 @@ INLINE words with_bits(words x, words other, words mask) {
 
 // The byte becomes the last one of the float 2^23, which is quicker than converting it.
 INLINE floats byte_less(words x, int index, int less) {
-    const uint16x8_t two = index % 2 ? (uint16x8_t)x >> 8 : (uint16x8_t)x & 255;
+    const uint8x16_t bytes = (uint8x16_t)x, none = {0};
+    const uint16x8_t two =
+        (uint16x8_t)(index % 2 ? vtrn2q_u8(bytes, none) : vtrn1q_u8(bytes, none));
     const uint16x8_t top = vdupq_n_u16(0x4b00);
     return (floats)(index < 2 ? vtrn1q_u16(two, top) : vtrn2q_u16(two, top)) - (0x1p23f + less);
 }

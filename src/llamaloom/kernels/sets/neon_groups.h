@@ -62,9 +62,12 @@ INLINE floats number(const struct group *group, bool paired, int index) {
 
 typedef ints byte_sums;
 
+// A row that is not paired loads its start anew for each sum, since a copy would take a turn in the
+// vector units. That start is the whole group's, whatever the part.
 INLINE byte_sums first_sums(const struct group *group, bool paired, int part, bool has_offset) {
-    if (!paired && part == WHOLE)
-        return (ints)group_vector(group, 3);
+    typedef ints any_bytes __attribute__((may_alias));
+    if (!paired)
+        return ((const volatile any_bytes *)group)[3];
     return (ints)(has_offset ? number(group, paired, part) : all(SHIFTER));
 }
 
@@ -90,12 +93,43 @@ INLINE byte_sums add_byte_products(byte_sums sums, words codes, words bytes, boo
     return sums;
 }
 
-INLINE floats scaled_sums(byte_sums sums, const struct group *group, bool paired, int part) {
-    return ((floats)sums - SHIFTER) * number(group, paired, SCALE);
+// As four calls of that for a lone row, between which GCC would move the sums to other registers.
+INLINE byte_sums add_four_steps(byte_sums sums, const words codes[4], words bytes) {
+    __asm__("sdot %0.4s, %1.16b, %5.4b[0]\n\t"
+            "sdot %0.4s, %2.16b, %5.4b[1]\n\t"
+            "sdot %0.4s, %3.16b, %5.4b[2]\n\t"
+            "sdot %0.4s, %4.16b, %5.4b[3]"
+            : "+&w"(sums)
+            : "w"(codes[0]), "w"(codes[1]), "w"(codes[2]), "w"(codes[3]), "w"(bytes));
+    return sums;
+}
+
+INLINE floats scaled_sums(byte_sums sums, const struct group *group, bool paired, int part,
+                          bool has_offset) {
+    // A half that began from the whole's start must lose the other half's term again.
+    const bool has_other = has_offset && !paired && part != WHOLE;
+    const floats surplus = has_other ? number(group, false, !part) : all(SHIFTER);
+    return ((floats)sums - surplus) * number(group, paired, SCALE);
 }
 
 INLINE floats sum_of_values(const struct group *group, bool paired, int part) {
     return number(group, paired, part);
+}
+
+// Older cores store two vectors quicker with this instruction. Its intrinsic costs GCC four copies.
+// Pairs run only on newer ones.
+INLINE void store_together(float *to, const floats *x, int count) {
+    if (PAIRS && count > 2) {
+        UNROLLED (i, count)
+            store(to + i * LANES, x[i]);
+        return;
+    }
+    UNROLLED (i, count / 2) {
+        register floats first __asm__("v30") = x[2 * i], second __asm__("v31") = x[2 * i + 1];
+        __asm__("st1 {v30.4s, v31.4s}, %0"
+                : "=Q"(*(float (*)[2 * LANES])(to + 2 * i * LANES))
+                : "w"(first), "w"(second));
+    }
 }
 
 // ---- Pairs. A vector of their sums has two columns of the first row, and then of the second.

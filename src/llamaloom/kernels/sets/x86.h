@@ -20,11 +20,6 @@ INLINE float sum_of_lanes(floats x) {
     return (z[0] + z[2]) + (z[1] + z[3]);
 }
 
-INLINE void store_together(float *to, const floats *x, int count) {
-    UNROLLED (i, count)
-        store(to + i * LANES, x[i]);
-}
-
 // Of each byte, `count` bits from bit `from` up. `mask` has that many low bits set in each.
 INLINE words byte_fields(words x, int from, int count, words mask) { return x >> from & mask; }
 

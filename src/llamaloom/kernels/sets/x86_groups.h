@@ -108,11 +108,17 @@ INLINE byte_sums add_byte_products(byte_sums sums, words codes, words bytes, boo
     return sums;
 }
 
-INLINE floats scaled_sums(byte_sums sums, const struct group *group, bool paired, int part) {
+INLINE floats scaled_sums(byte_sums sums, const struct group *group, bool paired, int part,
+                          bool has_offset) {
     return sums_times(sums, all_words(group->scale[part % WHOLE]));
 }
 
 // The sum of the values, which a weight's minimum multiplies.
 INLINE floats sum_of_values(const struct group *group, bool paired, int part) {
     return all(part == WHOLE ? group->sum : group->half_sum[part]);
+}
+
+INLINE void store_together(float *to, const floats *x, int count) {
+    UNROLLED (i, count)
+        store(to + i * LANES, x[i]);
 }
