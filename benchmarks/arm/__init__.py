@@ -1,1 +1,1 @@
-"""Models the cycles of our products and llama.cpp's on ARM cores, without an ARM machine."""
+"""Models the cycles of our kernels and llama.cpp's on ARM cores, without an ARM machine."""

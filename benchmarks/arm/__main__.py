@@ -16,9 +16,12 @@ from llamaloom.models.tensor_types import BY_NAME, PACKED_TYPES
 from tests.support import arm
 from tests.support.engine_source import engine_source
 
-# The depth of the matrix for each number of rows. More rows get less, to keep the traces short.
-DEPTHS = {1: 4096, 8: 2048, 32: 1024}
-COLUMNS = 32
+# Rows, width and depth, as operations.c takes them. More rows get less, to keep the traces short.
+SHAPES = {
+    "product": ((1, 32, 4096), (8, 32, 2048), (32, 32, 1024)),
+    # llama.cpp has another loop from 64 rows on.
+    "attention": ((1, 256, 128), (8, 64, 128), (64, 64, 64)),
+}
 
 
 class Level(NamedTuple):
@@ -41,53 +44,60 @@ LEVELS = {
 }
 
 
-def program(name: str, folder: Path) -> Path:
-    """products.c, linked with our kernels and with a release build of ggml for that level."""
+def compiled(name: str, folder: Path) -> Path:
+    """operations.c, linked with our kernels and with a release build of ggml for that level."""
     options = (f"-DGGML_CPU_ARM_ARCH=armv8.2-a+fp16{LEVELS[name].features}",)
     ggml = arm.engine(f"ggml-{name}", ("-DCMAKE_BUILD_TYPE=Release", *options), ["ggml"])
     command = [arm.COMPILER, "-O1", "-D_GNU_SOURCE", f"-I{engine_source() / 'ggml/include'}"]
-    command += [Path(__file__).with_name("products.c"), arm.kernels(), f"-L{ggml}"]
+    command += [Path(__file__).with_name("operations.c"), arm.kernels(), f"-L{ggml}"]
     command += ["-lggml", "-lggml-base", "-lggml-cpu", f"-Wl,-rpath,{ggml}"]
     subprocess.run([*command, "-o", folder / name], check=True)
     return folder / name
 
 
-def listings(name: str, kind: str) -> list[tuple[str, str]]:
-    """Our instructions and llama.cpp's, for each number of rows."""
+def ratios(program: Path, level: Level, operation: str, kind: str) -> list[list[float]]:
+    """llama.cpp's cycles over ours, for each core and each shape."""
     script = "".join(
-        f"{who} {BY_NAME[kind].code} {rows} {COLUMNS * times} {DEPTHS[rows]}\n"
-        for rows, who, times in itertools.product(DEPTHS, ("ours", "stock"), (1, 2))
+        f"{who} {operation} {BY_NAME[kind].code} {rows} {width * times} {depth}\n"
+        for rows, width, depth in SHAPES[operation]
+        for who, times in itertools.product(("ours", "stock"), (1, 2))
     )
-    with tempfile.TemporaryDirectory() as folder:
-        runs = traced(program(name, Path(folder)), LEVELS[name].processor, script)
-        texts = [assembly(growing(smaller, next(runs))) for smaller in runs]
-    return list(zip(texts[::2], texts[1::2], strict=True))
+    runs = traced(program, level.processor, script)
+    texts = [assembly(growing(smaller, next(runs))) for smaller in runs]
+    pairs = list(zip(texts[::2], texts[1::2], strict=True))
+    return [
+        [cycles(stock, core) / cycles(ours, core) for ours, stock in pairs] for core in level.cores
+    ]
 
 
 @click.command()
 @click.argument("kinds", nargs=-1, type=click.Choice(PACKED_TYPES), metavar="[TYPE]...")
 @click.option("--level", "levels", multiple=True, type=click.Choice(list(LEVELS)), help="[both]")
 def main(kinds: tuple[str, ...], levels: tuple[str, ...]) -> None:
-    """Print llama.cpp's modelled cycles as a ratio to ours, for 1, 8 and 32 rows.
+    """Print llama.cpp's modelled cycles as a ratio to ours.
 
-    Each side multiplies a matrix under QEMU, and llvm-mca is given the instructions that it
-    executes for the matrix's columns. That leaves out the graph and the rounding of the rows.
-    It fails if a set takes a type for which any ratio is below 1.
+    Products have 1, 8 and 32 rows, and attention 1, 8 and 64. Each side computes one under QEMU,
+    and llvm-mca is given the instructions that it executes for the matrix's columns or the cache's
+    cells. That leaves out the graph and the rounding of the rows. The command fails if a set takes
+    a type of matrix for which any ratio is below 1.
     """
+    kinds = kinds or tuple(PACKED_TYPES)
+    cases = [("product", kind) for kind in kinds]
+    if "f16" in kinds:
+        cases.append(("attention", "f16"))
     wrongly_taken = []
     for name in levels or LEVELS:
         level = LEVELS[name]
-        click.echo(f"\n| Type | {' | '.join(level.cores)} |\n|---|{'---|' * len(level.cores)}")
-        for kind in kinds or PACKED_TYPES:
-            texts = listings(name, kind)
-            ratios = [
-                [cycles(stock, core) / cycles(ours, core) for ours, stock in texts]
-                for core in level.cores
-            ]
-            cells = (", ".join(f"{ratio:.2f}" for ratio in each) for each in ratios)
-            click.echo(f"| {kind.upper()} | {' | '.join(cells)} |")
-            if min(map(min, ratios)) < 1 and kind in packed_types(level.set_name):
-                wrongly_taken.append(f"{kind} on {level.set_name}")
+        click.echo(f"\n| Work | {' | '.join(level.cores)} |\n|---|{'---|' * len(level.cores)}")
+        with tempfile.TemporaryDirectory() as folder:
+            program = compiled(name, Path(folder))
+            for operation, kind in cases:
+                found = ratios(program, level, operation, kind)
+                cells = (", ".join(f"{ratio:.2f}" for ratio in each) for each in found)
+                click.echo(f"| {kind.upper()} {operation} | {' | '.join(cells)} |")
+                taken = operation == "product" and kind in packed_types(level.set_name)
+                if taken and min(map(min, found)) < 1:
+                    wrongly_taken.append(f"{kind} on {level.set_name}")
     if wrongly_taken:
         raise click.ClickException(f"SLOWER_TYPES lacks {', '.join(wrongly_taken)}.")
 

@@ -15,7 +15,7 @@ LLVM = os.environ.get("LLVM_VERSION", "22")
 # A block is a run of instructions up to a branch: its address, and then their encodings.
 Block = tuple[int, ...]
 
-_WINDOWS, _WINDOW = 12, 400
+_WINDOWS, _WINDOW = 30, 400
 # Steps of this share of the text fall in with no loop.
 _GOLDEN = 0.618034
 _MARK = 0xD5032FFF
