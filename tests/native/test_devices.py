@@ -102,7 +102,8 @@ def test_cpu_features_leave_out_those_of_other_backends():
 
 @pytest.fixture
 def nvidia_driver(tmp_path, monkeypatch):
-    (tmp_path / "nvidia-smi").touch(0o755)
+    for name in ("nvidia-smi", "nvidia-smi.exe"):
+        (tmp_path / name).touch(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     weights._warn_of_unused_gpu.cache_clear()

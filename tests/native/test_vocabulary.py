@@ -84,7 +84,7 @@ def test_other_long_matches_do_not_overflow_the_stack(tmp_path, pre_tokenizer, u
 def test_a_run_past_the_limit_is_refused_but_a_longer_text_is_not():
     with pytest.raises(InputError, match=r"500,001 characters.*limit is 500,000"):
         stack.with_stack_for("q" * 500_001, list)
-    assert stack.with_stack_for("word " * 200_000, list) == []
+    assert stack.with_stack_for("word " * 100_001, list) == []
 
 
 def test_prose_needs_no_thread():

@@ -1,6 +1,7 @@
 """Architectures whose memory is unlike the rest, on the tiny models of llama.cpp's generator."""
 
 import subprocess
+import sys
 from contextlib import closing
 
 import numpy as np
@@ -11,6 +12,8 @@ from llamaloom.models.inspection import read_gguf
 from llamaloom.models.memory import estimate
 from llamaloom.native.model import NativeModel
 from tests.kernels.architectures import generator
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The generator links only there.")
 
 
 @pytest.fixture(scope="module")
