@@ -160,6 +160,15 @@ def test_a_template_that_loops_over_content_parts_shows_the_text(byte_vocabulary
     assert text == "system: TEXT0; user: TEXT1; assistant: TEXT2; user: TEXT3; "
 
 
+@pytest.mark.parametrize("opening", ["assistant:", "assistant: "])
+def test_an_answer_that_starts_with_a_space_is_shown_as_it_was_written(byte_vocabulary, opening):
+    source = "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}"
+    source += "{% if add_generation_prompt %}{{ '" + opening + "' }}{% endif %}"
+    chat = ChatFormat(byte_vocabulary(), source)
+    later = chat.render([USER, {"role": "assistant", "content": " Yes."}, USER])
+    assert later.startswith(chat.render([USER]) + " Yes.;")
+
+
 def test_a_level_of_effort_that_the_template_does_not_know_is_left_out(chat_for):
     chat, _ = chat_for("tencent-Hy3")
     assert chat.render("Hi", template_options={"reasoning_effort": "max"}) == chat.render("Hi")

@@ -79,6 +79,13 @@ class Dialect:
         return learn_frame(self._replies(), self.style)
 
     @cached_property
+    def answer_gap(self) -> str:
+        """The white space that the template puts before an answer, but leaves out of a prompt."""
+        replies = self._replies()
+        gap = replies.reply(ANSWER).partition(ANSWER.content)[0].removeprefix(replies.prompt)
+        return gap if gap.isspace() else ""
+
+    @cached_property
     def shown_syntax(self) -> CallSyntax | None:
         """The syntax in which the template shows past calls, if they can be read back."""
         replies = self._replies()

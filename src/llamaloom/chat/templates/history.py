@@ -49,6 +49,13 @@ def _with_instruction(messages: Sequence[Message], text: str) -> list[Message]:
     return [Message("system", text), *messages]
 
 
+def trim_answer(message: Message, gap: str) -> Message:
+    """Take from an answer's start the white space that the template will write there again."""
+    if message.role != "assistant":
+        return message
+    return replace(message, content=message.content.removeprefix(gap))
+
+
 def uses_tools(messages: Sequence[Message]) -> bool:
     """Whether `messages` hold a call or a result."""
     return any(message.role == "tool" or message.tool_calls for message in messages)

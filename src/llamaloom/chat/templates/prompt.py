@@ -30,6 +30,8 @@ def render_prompt(
 ) -> str:
     """The text of the prompt. If the template refuses every attempt, the first error is raised."""
     has_tools = bool(tools) or history.uses_tools(messages)
+    if dialect.answer_gap:
+        messages = [history.trim_answer(message, dialect.answer_gap) for message in messages]
     if any(message.role == "system" for message in messages[1:]) and not dialect.shows_later_system:
         messages = history.fold_system(messages, keep_first=True)
     if has_tools:
