@@ -24,6 +24,7 @@ from llamaloom.runtime.sources import resolve
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _WHO = click.Choice(list(CONTESTANTS))
+_OPTIONAL_PEERS = {"transformers": "transformers", "openvino": "openvino_genai"}
 _EPILOG = "\b\nJobs: {}\n\n\b\nContestants:\n{}".format(
     ", ".join(JOBS), "\n".join(f"  {name:<23}{what}" for name, what in CONTESTANTS.items())
 )
@@ -160,9 +161,10 @@ def _peers(name: str, given: dict[str, Any]) -> dict[str, int]:
         peers = dict.fromkeys(entry.peers, given["pairs"])
         peers |= dict.fromkeys(entry.side, given["side_pairs"])
     peers.pop(given["who"] or entry.subject, None)
-    if "transformers" in peers and find_spec("transformers") is None:
-        click.echo("Leaving out transformers: install the `reference` extra for it.", err=True)
-        del peers["transformers"]
+    for who, module in _OPTIONAL_PEERS.items():
+        if who in peers and find_spec(module) is None:
+            click.echo(f"Leaving out {who}: {module} is not installed.", err=True)
+            del peers[who]
     return peers
 
 

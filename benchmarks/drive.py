@@ -97,11 +97,9 @@ def _chat(contestant: Contestant, job: ChatJob) -> Outcome:
     texts = [reply.text for reply in replies]
     prompt = sum(reply.prompt_tokens for reply in replies)
     output = sum(reply.output_tokens for reply in replies)
-    figures: dict[str, float] = {
-        "prompt_tokens": prompt,
-        "output_tokens": output,
-        "computed_tokens": prompt + output - sum(reply.cached_tokens for reply in replies),
-    }
+    figures: dict[str, float] = {"prompt_tokens": prompt, "output_tokens": output}
+    if None not in (cached := [reply.cached_tokens for reply in replies]):
+        figures["computed_tokens"] = prompt + output - sum(cached)
     if job.schema is not None and job.answers is not None:
         figures |= grading.grade_records(texts, job.answers, job.schema)
         return Outcome(seconds, len(replies), figures, texts)

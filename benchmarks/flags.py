@@ -53,3 +53,20 @@ TRANSFORMERS_BATCH = 32
 
 # Texts/s on embed and embed-long: 256 gave 286 and 46, 512 gave 306 and 48, 2048 gave 299 and 51.
 ONNX_BATCH_TOKENS = 1024
+
+# OpenVINO GenAI 2026.4.1 runs with prefix caching. Its trials were of SmolLM2-135M on one thread
+# and of shortened jobs, in tokens for each second of CPU time, so differences of 10% are noise.
+#
+# | Setting                                   | single | parallel | shared-prefix |
+# | Its defaults                              | 43     | 74       | 3.4           |
+# | Prefix caching                            | 41     | 86       | 10.2          |
+# | KV_CACHE_PRECISION f16                    | 40     | 87       |               |
+# | DYNAMIC_QUANTIZATION_GROUP_SIZE 0         | 40     | 74       |               |
+# | cache_size 1, max_num_batched_tokens 1024 | 38     | 78       |               |
+#
+# An f32 cache did no better than f16. `LLMPipeline` with the SDPA backend was 15% slower on one
+# stream than with the paged attention that this pipeline has.
+OPENVINO_PROPERTIES = {"KV_CACHE_PRECISION": "f16"}
+
+# The jobs that draft by prompt lookup. On edit: no drafts 27; these 50; 7 tokens 45.
+OPENVINO_LOOKUP = {"edit": {"num_assistant_tokens": 15, "max_ngram_size": 3}}

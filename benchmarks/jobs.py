@@ -157,6 +157,7 @@ def _latency(random: Random) -> Job:
 
 
 _SERVER, _HTTP, _DEFAULTS = "llama-server", "llamaloom-http", "llama-server-defaults"
+_OPENVINO = "openvino"
 
 
 @dataclass(frozen=True)
@@ -181,13 +182,13 @@ class Entry:
 
 
 JOBS = {
-    "single": Entry(_single, "tokens", (_SERVER, "llamaloom-plain", "Llama")),
-    "parallel": Entry(_parallel, "tokens", (_SERVER, "llamaloom-plain"), ("Llama",)),
-    "shared-prefix": Entry(_shared_prefix, "tokens", (_SERVER,)),
-    "extract": Entry(_extract, "records", (_SERVER,)),
-    "edit": Entry(_edit, "tokens", (_SERVER, _DEFAULTS)),
-    "long": Entry(_long, "tokens", (_SERVER,)),
-    "conversations": Entry(_conversations, "tokens", (_SERVER,)),
+    "single": Entry(_single, "tokens", (_SERVER, _OPENVINO, "llamaloom-plain", "Llama")),
+    "parallel": Entry(_parallel, "tokens", (_SERVER, _OPENVINO, "llamaloom-plain"), ("Llama",)),
+    "shared-prefix": Entry(_shared_prefix, "tokens", (_SERVER, _OPENVINO)),
+    "extract": Entry(_extract, "records", (_SERVER, _OPENVINO)),
+    "edit": Entry(_edit, "tokens", (_SERVER, _OPENVINO, _DEFAULTS)),
+    "long": Entry(_long, "tokens", (_SERVER, _OPENVINO)),
+    "conversations": Entry(_conversations, "tokens", (_SERVER, _OPENVINO)),
     "images": Entry(
         _images,
         "tokens",

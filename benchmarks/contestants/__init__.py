@@ -9,6 +9,7 @@ CONTESTANTS = {
     "llama-server": "at the best flags found for the job",
     "llama-server-defaults": "with no flags but the model and the threads",
     "Llama": "llama-cpp-python's class",
+    "openvino": "OpenVINO GenAI, at the best settings found for the job",
     "transformers": "PyTorch in float32",
     "onnxruntime": "in dynamic int8, with its attention fused",
     "llamaloom-plain": "in process, with speculate=False",
@@ -27,6 +28,10 @@ def start(setup: Setup) -> Contestant:
         from benchmarks.contestants.llama_class import LlamaClass
 
         return LlamaClass(setup)
+    if setup.contestant == "openvino":
+        from benchmarks.contestants.openvino import OpenVino
+
+        return OpenVino(setup)
     if setup.contestant == "transformers":
         from benchmarks.contestants.pytorch import Transformers
 

@@ -30,11 +30,11 @@ class Setup:
 
 @dataclass(frozen=True)
 class Reply:
-    """A chat reply and its usage."""
+    """A chat reply and its usage. `cached_tokens` is None where a contestant does not tell."""
 
     text: str
     prompt_tokens: int
-    cached_tokens: int
+    cached_tokens: int | None
     output_tokens: int
 
 

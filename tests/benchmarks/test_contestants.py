@@ -1,9 +1,15 @@
+import sys
 from contextlib import closing
+from importlib.util import find_spec
 
 import pytest
 
 from benchmarks import contestants
 from benchmarks.contestants.base import Setup
+from benchmarks.drive import converse
+from benchmarks.jobs import ChatJob
+from llamaloom.runtime.sources import resolve
+from tests.conftest import SMOL
 from tests.support.tiny_models import write_model
 
 ITEMS = [
@@ -40,3 +46,16 @@ def test_llama_and_llamaloom_do_the_same_work_on_a_chat(start):
             replies.append(contestant.chat([{"role": "user", "content": "Hello"}], 12, None))
     assert replies[0].prompt_tokens == replies[1].prompt_tokens
     assert min(reply.output_tokens for reply in replies) >= 12
+
+
+@pytest.mark.skipif(not find_spec("openvino_genai"), reason="openvino-genai is not installed")
+def test_openvino_gives_each_caller_its_own_reply_and_loads_no_telemetry():
+    job = ChatJob(
+        conversations=[[f"Capital of {land}?"] for land in ("France", "Japan")], max_tokens=9
+    )
+    setup = Setup(job="edit", contestant="openvino", model=str(resolve(SMOL)), threads=1, seed=0)
+    with closing(contestants.start(setup)) as peer:
+        (france,), (japan,) = converse(lambda asked: peer.chat(asked, 9, None), job, in_flight=2)
+    assert "Paris" in france.text and "Tokyo" in japan.text
+    assert france.output_tokens == japan.output_tokens == 9
+    assert sys.modules["openvino_telemetry"] is None
