@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from llamaloom.chat.format import ChatFormat
 from llamaloom.native.model import NativeModel
 from tests.chat.replies import template_source
+from tests.support.chats import ChatFormat
 from tests.support.engine_source import engine_source
 from tests.support.tiny_models import write_model
 

@@ -5,11 +5,11 @@ import copy
 import pytest
 from openai.types.chat import ChatCompletionMessage
 
-from llamaloom.chat.format import ChatFormat
 from llamaloom.chat.messages import parse_messages
 from llamaloom.errors import InputError
 from tests.chat.replies import spelled
 from tests.chat.tools.test_families import EVERY, TEMPLATES
+from tests.support.chats import ChatFormat
 
 QWEN = "Qwen-Qwen2.5-7B-Instruct"
 USER = {"role": "user", "content": "Hi"}

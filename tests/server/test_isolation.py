@@ -127,6 +127,44 @@ def test_slow_grammars_hold_no_thread_that_other_requests_need(run, stuck):  # n
     run(scenario)
 
 
+@pytest.mark.parametrize("kind", ["function", "custom"])
+def test_a_request_that_waits_for_its_tools_is_rendered_once(run, stuck, tokenized, kind):  # noqa: F811
+    word = f"stuck{kind}"
+    tool = {
+        "function": {"name": "f", "parameters": {"properties": {word: {"type": "string"}}}},
+        "custom": {"name": "f", "format": {"syntax": "regex", "definition": word}},
+    }[kind]
+    body = {**CHAT, "tools": [{"type": kind, kind: tool}]}
+
+    async def scenario(app, llm):
+        slow = [Call(app, body) for _ in range(20)]
+        await until(lambda: [t.waiters for t in list(worker._tasks.values()) if t.is_build] == [20])
+        assert await Call(app, {**CHAT, "regex": "other"}).status() == 200
+        stuck.set()
+        assert {await call.status() for call in slow} == {200}
+        assert tokenized.count(max(tokenized)) == 20
+
+    run(scenario)
+
+
+def test_with_every_thread_taken_a_known_grammar_is_served_and_others_time_out(
+    run,  # noqa: F811
+    stuck,
+    monkeypatch,
+):
+    async def scenario(app, llm):
+        assert await Call(app, {**CHAT, "regex": "familiar"}).status() == 200
+        held = [Call(app, {**CHAT, "regex": f"stuck too{n}"}) for n in range(MAX_COMPILES)]
+        await until(lambda: len(compilers()) == MAX_COMPILES)
+        monkeypatch.setattr("llamaloom.server.context.MAX_GRAMMAR_SECONDS", 0.01)
+        for regex, status in {"familiar": 200, "stuck too0": 400, "unfamiliar": 429}.items():
+            assert await Call(app, {**CHAT, "regex": regex}).status() == status
+        stuck.set()
+        assert {await call.status() for call in held} == {200}
+
+    run(scenario)
+
+
 def test_a_slow_check_is_made_once_and_kept_only_for_its_request(run, monkeypatch):  # noqa: F811
     checked, find = [], faults.faults_in
 
@@ -136,7 +174,6 @@ def test_a_slow_check_is_made_once_and_kept_only_for_its_request(run, monkeypatc
         return find(source, limits)
 
     monkeypatch.setattr(faults, "faults_in", slow)
-    monkeypatch.setattr(worker, "_QUICK_SECONDS", 0)
     before = set(worker._tasks)
 
     async def scenario(app, llm):

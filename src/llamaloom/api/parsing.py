@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from llamaloom.chat.format import ChatConfig
 from llamaloom.engine.jobs.generation import GenerationConfig
 from llamaloom.engine.jobs.job import JobConfig
 from llamaloom.engine.kv.tape import CacheKey
@@ -28,21 +29,6 @@ _T = TypeVar("_T")
 
 GRAMMAR_KEYWORDS = ("schema", "regex", "grammar", "choices")
 MAX_STOPS = 1024
-
-
-@dataclass(frozen=True, kw_only=True)
-class ChatConfig:
-    """The arguments of `ChatFormat.prepare`, which checks them."""
-
-    system: str | None = None
-    tools: Any = None
-    tool_choice: str | Mapping[str, Any] = "auto"
-    parallel_tool_calls: bool | None = None
-    think: bool | None = option(None, checks.flag)
-    reasoning_budget: int | None = None
-    template_options: Mapping[str, Any] | None = None
-    continue_final: bool = False
-    show_schema: bool = option(False, checks.flag)
 
 
 @dataclass(frozen=True, kw_only=True)

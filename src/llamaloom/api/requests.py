@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
+import json
+import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from llamaloom.api.drivers.flow import Blocking, Emit, Flow, Started, StreamFlow
-from llamaloom.api.parsing import RequestConfig, read_request
+from llamaloom.api.drivers.flow import (
+    Await,
+    Blocking,
+    Emit,
+    Flow,
+    Started,
+    StreamFlow,
+    run_async,
+    wait_for,
+)
+from llamaloom.api.parsing import GRAMMAR_KEYWORDS, RequestConfig, read_request
 from llamaloom.api.results import Result, result_of
-from llamaloom.chat.format import ChatFormat
+from llamaloom.chat.format import ChatFormat, Prompt
 from llamaloom.chat.parsing.reply_parser import ReplyParser
 from llamaloom.engine.jobs.completion import WINDOW, Completion
-from llamaloom.engine.jobs.images import Chunk
 from llamaloom.engine.jobs.job import overflow_error
 from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.errors import ContextOverflowError, InputError, ModelError
 from llamaloom.events import Event, TextEvent, TokenLogprob
+from llamaloom.grammar import Grammar
+from llamaloom.grammar.builds import Build, Preparing, prepare_here, resume
 from llamaloom.grammar.partial import partial_value
 from llamaloom.grammar.renewal import start_request
-from llamaloom.grammar.request import schema_of
+from llamaloom.grammar.request import from_keywords, schema_of
+from llamaloom.grammar.worker import Task, building
 from llamaloom.host.callers import LOCAL, Caller
 from llamaloom.runtime.runtime import Runtime
 
@@ -36,7 +49,7 @@ class PreparedRequest:
     parser: ReplyParser | None
 
 
-Prepare = Callable[[Any, RequestConfig], PreparedRequest]
+Prepare = Callable[[Any, RequestConfig], PreparedRequest | Preparing[PreparedRequest]]
 
 
 @dataclass(frozen=True)
@@ -62,44 +75,40 @@ class Requests:
         self, prepare: Prepare, prompt: Any, options: Mapping[str, Any], streaming: bool
     ) -> StreamFlow[Event, Result]:
         """The whole of one request."""
-        prepared = yield Blocking(lambda: prepare(prompt, self.read(options)), caller=self.caller)
+        prepared = yield from self.drive(self._preparing(prepare, prompt, options))
         return (yield from self.run(prepared, streaming=streaming))
+
+    def drive(self, preparing: Preparing[PreparedRequest]) -> Flow[PreparedRequest]:
+        """Prepare on the caller's threads. A server's request holds none while a build runs."""
+        caller, grammar = self.caller, None
+        if caller is LOCAL:
+            step = yield Blocking(partial(prepare_here, preparing), caller=caller)
+        else:
+            deadline = time.monotonic() + caller.grammar_seconds
+            while isinstance(
+                step := (yield Blocking(partial(resume, preparing, grammar), caller=caller)), Build
+            ):
+                with building((step.key, id(step.vocabulary)), step.run, step.size) as task:
+                    grammar = yield Await(_built(task, deadline, caller.grammar_seconds))
+        return cast(PreparedRequest, step)
 
     def read(self, options: Mapping[str, Any]) -> RequestConfig:
         """A call's keywords, over the `LLM`'s defaults."""
         return read_request(options, self.defaults, self.runtime)
 
-    def prepare_chat(self, messages: Any, config: RequestConfig) -> PreparedRequest:
+    def prepare_chat(self, messages: Any, config: RequestConfig) -> Preparing[PreparedRequest]:
         """For a reply to one user's message or to a list of messages."""
-        chat = self.chat_format.prepare(
-            messages,
-            answer=config.grammar,
-            salt=config.job.key.salt,
-            caller=self.caller,
-            **vars(config.chat),
+        chat = yield from self.chat_format.prepare(
+            messages, config.chat, config.grammar, config.job.key.salt, self.caller
         )
         generation = replace(config.generation, special=chat.special, preamble=chat.preamble)
         config = replace(config, generation=generation, job=replace(config.job, chunks=chat.chunks))
         return self._prepared(chat.tokens, config, chat.constraint, chat.parser)
 
-    def chat_tokens(
-        self, messages: Any, config: RequestConfig, chunks: dict[int, Chunk] | None = None
-    ) -> list[int]:
-        """The prompt that `prepare_chat` would make, fitting or not. `chunks` gets its images'."""
-        chat = config.chat
-        return self.chat_format.tokenize(
-            messages,
-            system=chat.system,
-            tools=chat.tools,
-            answer=config.grammar,
-            show_schema=chat.show_schema,
-            think=chat.think,
-            template_options=chat.template_options,
-            continue_final=chat.continue_final,
-            salt=config.job.key.salt,
-            chunks=chunks,
-            caller=self.caller,
-        )
+    def chat_prompt(self, messages: Any, config: RequestConfig) -> Prompt:
+        """The prompt that `prepare_chat` would make, fitting or not."""
+        schema, salt = schema_of(config.grammar), config.job.key.salt
+        return self.chat_format.prompt(messages, config.chat, schema, salt, self.caller)
 
     def prepare_completion(self, prompt: Any, config: RequestConfig) -> PreparedRequest:
         """For a continuation of text or token ids."""
@@ -164,6 +173,19 @@ class Requests:
         asked_for_more = job.generation.max_tokens is not None
         return result_of(job, prepared.config.grammar, parser, full_is_error=asked_for_more)
 
+    def _preparing(
+        self, prepare: Prepare, prompt: Any, options: Mapping[str, Any]
+    ) -> Preparing[PreparedRequest]:
+        given = {name: options[name] for name in GRAMMAR_KEYWORDS if name in options}
+        # A program's schema may be a type, which has no text to share a build by.
+        if given and self.caller is not LOCAL:
+            text = json.dumps(given)
+            write = cast(Callable[[], Grammar], partial(from_keywords, **given))
+            grammar = yield Build(text, len(text), write, self.runtime.vocabulary)
+            options = {**options, **dict.fromkeys(given), "grammar": grammar}
+        prepared = prepare(prompt, self.read(options))
+        return prepared if isinstance(prepared, PreparedRequest) else (yield from prepared)
+
     def _prepared(
         self,
         tokens: list[int],
@@ -217,6 +239,15 @@ class Requests:
             (yield Blocking(parse)) if may_compile and self.caller is not LOCAL else parse()
         )
         return parsed
+
+
+async def _built(task: Task, deadline: float, limit: float) -> Any:
+    import asyncio
+
+    try:
+        return await asyncio.wait_for(run_async(wait_for(task.result)), deadline - time.monotonic())
+    except asyncio.TimeoutError:
+        raise task.timed_out(limit) from None
 
 
 def _ended_by_model(job: Completion) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -19,15 +19,18 @@ from llamaloom.chat.templates.history import split_reasoning, uses_tools, with_s
 from llamaloom.chat.templates.prompt import render_prompt
 from llamaloom.chat.templates.render import CHATML, THINK_SWITCHES
 from llamaloom.chat.token_index import TokenIndex
-from llamaloom.chat.tools.definitions import Tool, ToolLike, as_tools
+from llamaloom.chat.tools.definitions import Tool, as_tools
 from llamaloom.chat.tools.syntax import GENERIC
 from llamaloom.engine.jobs.images import Chunk
 from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.errors import InputError
 from llamaloom.grammar import Grammar
+from llamaloom.grammar.builds import Preparing
 from llamaloom.grammar.renewal import start_request
 from llamaloom.grammar.request import schema_of
+from llamaloom.host import checks
 from llamaloom.host.callers import LOCAL, Caller
+from llamaloom.host.checks import option
 from llamaloom.host.images import ImageError, ImageFile
 from llamaloom.host.lazy import cached_property
 from llamaloom.native.projector import Place
@@ -54,6 +57,33 @@ class Sight(Protocol):
 
     def read(self, image: ImageFile, salt: str) -> Callable[[Place], ImageTokens]:
         """What gives the image's part of a prompt that has that cache salt, by its place there."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatConfig:
+    """A chat's keywords. `ChatFormat` checks those that have no check here."""
+
+    system: str | None = None
+    tools: Any = None
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool | None = None
+    think: bool | None = option(None, checks.flag)
+    reasoning_budget: int | None = None
+    template_options: Mapping[str, Any] | None = None
+    continue_final: bool = False
+    show_schema: bool = option(False, checks.flag)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A rendered conversation. In `text`, a message's markers look like the template's."""
+
+    text: str
+    tokens: list[int]
+    chunks: dict[int, Chunk]
+    dialect: Dialect
+    start: Start
+    last: Message
 
 
 @dataclass(frozen=True)
@@ -104,83 +134,31 @@ class ChatFormat:
         """Whether the model has markers for reasoning."""
         return self._plain.style is not None
 
-    def tokenize(
-        self,
-        messages: str | Sequence[Mapping[str, Any]],
-        *,
-        system: str | None = None,
-        tools: Iterable[ToolLike | Tool] | None = None,
-        answer: Grammar | None = None,
-        show_schema: bool = False,
-        think: bool | None = None,
-        template_options: Mapping[str, Any] | None = None,
-        continue_final: bool = False,
-        salt: str = "",
-        chunks: dict[int, Chunk] | None = None,
-        caller: Caller = LOCAL,
-    ) -> list[int]:
-        """The tokens that `prepare` would give, for a caller that needs no reply.
-
-        The chunks among them are added to `chunks`.
-        """
-        history, images = self._history(messages, system, answer, show_schema, salt)
-        offered = as_tools(tools, caller)
-        options = _variables(template_options, think)
-        return self._prompt(
-            history, images, offered, options, continue_final, salt, chunks, caller
-        )[2]
-
-    def render(
-        self,
-        messages: str | Sequence[Mapping[str, Any]],
-        *,
-        think: bool | None = None,
-        template_options: Mapping[str, Any] | None = None,
-        continue_final: bool = False,
-    ) -> str:
-        """The prompt as text, in which a marker that a message holds looks like the template's."""
-        history, images = self._history(messages, None, None, False, "")
-        options = _variables(template_options, think)
-        return self._prompt(history, images, {}, options, continue_final)[3]
-
     def prepare(
         self,
-        messages: str | Sequence[Mapping[str, Any]],
-        *,
-        system: str | None = None,
-        tools: Iterable[ToolLike | Tool] | None = None,
-        tool_choice: str | Mapping[str, Any] | None = "auto",
-        parallel_tool_calls: bool | None = None,
+        messages: Any,
+        config: ChatConfig,
         answer: Grammar | None = None,
-        show_schema: bool = False,
-        think: bool | None = None,
-        reasoning_budget: int | None = None,
-        template_options: Mapping[str, Any] | None = None,
-        continue_final: bool = False,
         salt: str = "",
         caller: Caller = LOCAL,
-    ) -> PreparedChat:
+    ) -> Preparing[PreparedChat]:
         """Prepare one reply. `answer` holds its text; a reply of tool calls has no such text."""
-        if reasoning_budget is not None and (
-            type(reasoning_budget) is not int or reasoning_budget < 0
-        ):
+        budget, parallel = config.reasoning_budget, config.parallel_tool_calls
+        if budget is not None and (type(budget) is not int or budget < 0):
             raise InputError(
-                f"reasoning_budget must be a number of tokens, 0 or more, not {reasoning_budget!r}."
+                f"reasoning_budget must be a number of tokens, 0 or more, not {budget!r}."
             )
-        offered = as_tools(tools, caller)
-        choice, named = _choose(tool_choice, offered)
-        history, images = self._history(messages, system, answer, show_schema, salt)
-        chunks: dict[int, Chunk] = {}
-        options = _variables(template_options, think)
-        dialect, start, tokens, _ = self._prompt(
-            history, images, offered, options, continue_final, salt, chunks, caller
-        )
+        offered = as_tools(config.tools, caller)
+        choice, named = _choose(config.tool_choice, offered)
+        config = replace(config, tools=offered.values())
+        prompt = self.prompt(messages, config, schema_of(answer), salt, caller)
+        dialect, start = prompt.dialect, prompt.start
         state = None if answer is None else start_request(answer, self._vocabulary)
         reasons = dialect.style is not None and start in ("open", "reasoning")
         family = dialect.family if offered else GENERIC
-        if parallel_tool_calls is None:
+        if parallel is None:
             # A model that never learned the form goes on calling for as long as it may.
-            parallel_tool_calls = family.learned
+            parallel = family.learned
         shape = ReplyShape(
             style=dialect.style,
             frame=dialect.frame,
@@ -188,20 +166,20 @@ class ChatFormat:
             family=family,
             tools={named: offered[named]} if named else offered,
             choice=choice,
-            parallel=bool(parallel_tool_calls) and not named,
+            parallel=bool(parallel) and not named,
             constrained=state is not None,
-            after_results=history[-1].role == "tool",
-            continues=bool(continue_final and history[-1].content),
+            after_results=prompt.last.role == "tool",
+            continues=bool(config.continue_final and prompt.last.content),
             skips_gap=not (reasons and state and may_start_with_newline(state, self._token_index)),
         )
         special = bool(self._token_index.controls_in("\0".join(shape.markers)))
         # Not every template has a switch, and not every model heeds it.
-        budget = 0 if think is False else reasoning_budget
-        constraint = reply_constraint(
-            shape, state, budget, self._token_index, caller, special=special
+        budget = 0 if config.think is False else budget
+        constraint = yield from reply_constraint(
+            shape, state, budget, self._token_index, special=special
         )
         parser, preamble = ReplyParser(shape), PreambleReader(shape)
-        return PreparedChat(tokens, constraint, special, parser, preamble, chunks)
+        return PreparedChat(prompt.tokens, constraint, special, parser, preamble, prompt.chunks)
 
     def continued(self, begun: Mapping[str, Any], text: str, reasoning: str) -> MessageDict:
         """The message `begun`, extended by a reply that was made under `continue_final`."""
@@ -214,27 +192,24 @@ class ChatFormat:
             message = replace(message, reasoning=(message.reasoning or "") + reasoning)
         return replace(message, content=message.content + text).as_dict()
 
-    def _history(
-        self, messages: Any, system: str | None, answer: Grammar | None, shown: bool, salt: str
-    ) -> tuple[list[Message], _Images]:
-        """The parsed messages, and the image for each placeholder in them."""
-        sight = self._sight
-        album = Album(sight.available if sight else lambda: False)
-        history, schema = parse_messages(messages, system, album), schema_of(answer)
-        history, images = _laid_out(album, history, sight, salt) if sight else (history, {})
-        return with_schema(history, schema) if schema and shown else history, images
-
-    def _prompt(
+    def prompt(
         self,
-        history: list[Message],
-        images: _Images,
-        tools: Mapping[str, Tool],
-        options: Mapping[str, Any],
-        continue_final: bool,
+        messages: Any,
+        config: ChatConfig,
+        schema: str | None = None,
         salt: str = "",
-        chunks: dict[int, Chunk] | None = None,
         caller: Caller = LOCAL,
-    ) -> tuple[Dialect, Start, list[int], str]:
+    ) -> Prompt:
+        """The prompt alone, which needs no grammar. `schema` is that of the answer."""
+        tools, sight = as_tools(config.tools, caller), self._sight
+        album = Album(sight.available if sight else lambda: False)
+        history = parse_messages(messages, config.system, album)
+        history, images = _laid_out(album, history, sight, salt) if sight else (history, {})
+        last, continue_final = history[-1], config.continue_final
+        if schema and config.show_schema:
+            history = with_schema(history, schema)
+        options = _variables(config.template_options, config.think)
+        chunks: dict[int, Chunk] = {}
         dialect = self._with_tools if tools or uses_tools(history) else self._plain
         style = dialect.style
         if style:
@@ -256,8 +231,7 @@ class ChatFormat:
 
         def insert(word: str, place: Place) -> list[int]:
             found = images[word](place)
-            if chunks is not None:
-                chunks.update(found.chunks)
+            chunks.update(found.chunks)
             return found.tokens
 
         definitions = [tool.definition() for tool in tools.values() if tool.listed]
@@ -267,9 +241,8 @@ class ChatFormat:
             text, tokens = dialect.tokenizer.encode(content, render, salt, inserts)
         except RecursionError:
             raise InputError("The messages or template_options are nested too deeply.") from None
-        if continue_final or thought is not None:
-            return dialect, "continued" if continue_final else "reasoning", tokens, text
-        return dialect, _start(text.rstrip(), dialect), tokens, text
+        start: Start = "reasoning" if thought is not None else _start(text.rstrip(), dialect)
+        return Prompt(text, tokens, chunks, dialect, "continued" if continue_final else start, last)
 
 
 def _variables(options: Mapping[str, Any] | None, think: bool | None) -> Mapping[str, Any]:

@@ -42,6 +42,11 @@ class Program:
         self._tokens_seen = 0
         self._opening: list[int] = []
 
+    @property
+    def compiled(self) -> bool:
+        """Whether `template` has nothing to wait for."""
+        return self._template is not None
+
     def template(self, *, urgent: bool = False) -> LLMatcher:
         """The matcher before the first token, compiled on the first call. Use only its copies."""
         with self._lock:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from llamaloom.grammar.limits import COMPILE_SECONDS, LARGE_SOURCE
 from llamaloom.grammar.trial import faults_in, faults_in_child
-from llamaloom.grammar.worker import STACK_BYTES, check_wanted, compile_once, on_server_thread
+from llamaloom.grammar.worker import STACK_BYTES, check_wanted, compile_once, in_build
 
 if TYPE_CHECKING:
     from llguidance import LLParserLimits
@@ -38,9 +38,8 @@ def find_fault(source: str, *, located: bool = False) -> str | None:
     """Why llguidance cannot enforce all of `source`, in one line, or None if it can."""
     work = partial(faults_in, source, _LIMITS)
     # A large one may take hours. A server cannot give a thread to each that a client sends.
-    if len(source) > LARGE_SOURCE and on_server_thread():
-        check = partial(check_wanted, source)
-        work = partial(faults_in_child, source, _LIMITS, STACK_BYTES, COMPILE_SECONDS, check)
+    if len(source) > LARGE_SOURCE and in_build():
+        work = partial(faults_in_child, source, _LIMITS, STACK_BYTES, COMPILE_SECONDS, check_wanted)
     faults = compile_once(source, work, len(source))
     return explain(faults[0], located=located) if faults else None
 

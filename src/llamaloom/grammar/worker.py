@@ -1,12 +1,16 @@
-"""Runs llguidance's compiler on a few threads of its own, with a deep stack and a time limit."""
+"""Runs grammar work on a few threads of its own, with a deep stack and a time limit.
+
+A compile is one call of llguidance. A build makes one whole grammar for a server's request, and
+waits for as many compiles as that takes. Each kind has its own `MAX_COMPILES` threads.
+"""
 
 from __future__ import annotations
 
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from queue import Empty
 from typing import Any, TypeVar
@@ -25,56 +29,58 @@ T = TypeVar("T")
 # Windows allows a stack of less than 256 MiB.
 STACK_BYTES = 255 << 20
 
-# A server's thread waits this long for a compile, and then raises `StillCompiling`.
-_QUICK_SECONDS = 0.05
+# How often a build looks whether a request still waits for it.
+_POLL_SECONDS = 0.1
 
 
 @dataclass(eq=False)
-class _Task:
+class Task:
+    """A compile or a build."""
+
     key: Hashable
     work: Callable[[], Any]
     size: int
-    deadline: float
+    is_build: bool
+    deadline: float = field(default_factory=lambda: time.monotonic() + COMPILE_SECONDS)
     result: Promise[Any] = field(default_factory=Promise)
     # Set only while it runs.
     thread: threading.Thread | None = None
     started: float | None = None
-    # How many want its result. At 0 it is dropped, or stopped if it runs in a child process.
+    # How many want its result. At 0 it is dropped, or stopped as soon as it can be.
     waiters: int = 0
+    # A build keeps its compiles, so that it waits only once for one that is too slow.
+    compiles: ExitStack = field(default_factory=ExitStack)
+
+    def timed_out(self, seconds: float) -> Exception:
+        """The error for one who has waited `seconds` in vain."""
+        if self.started:
+            return GrammarError(
+                f"The grammar did not compile within {seconds:g} seconds. Make it simpler."
+            )
+        return OverloadedError(
+            f"Other grammars kept the compiler busy for {seconds:g} seconds. The limit is "
+            f"{MAX_COMPILES} at once, and half as many of over {LARGE_SOURCE:,} characters.",
+            remedy="Try again shortly.",
+        )
 
 
-_tasks: dict[Hashable, _Task] = {}
+_tasks: dict[Hashable, Task] = {}
 _lock = threading.Lock()
 _this_thread = threading.local()
-
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_tasks.clear)
 
 
-class StillCompiling(BaseException):
-    """Like `BlockingIOError`, it says to call again: once `result` is done, or after `seconds`.
-
-    Until `release`, the compile goes on and its result is kept for that call.
-    """
-
-    def __init__(self, task: _Task, seconds: float) -> None:
-        self.result, self.seconds, self._task = task.result, seconds, task
-        with _lock:
-            task.waiters += 1
-
-    def release(self) -> None:
-        """Say that the result is no longer wanted."""
-        _leave(self._task)
+@contextmanager
+def building(key: Hashable, work: Callable[[], Any], size: int) -> Iterator[Task]:
+    """Queue a build, or join the one that has `key`. It stops once everyone has left the block."""
+    with _joined(Task(key, work, size, is_build=True)) as task:
+        yield task
 
 
-def mark_server_thread() -> None:
-    """Make this thread one that many clients share, so that it never waits for a slow compile."""
-    _this_thread.is_server = True
-
-
-def on_server_thread() -> bool:
-    """Whether this thread has called `mark_server_thread`."""
-    return getattr(_this_thread, "is_server", False)
+def in_build() -> bool:
+    """Whether this is the thread of a build."""
+    return _own_build() is not None
 
 
 def compile_once(key: Hashable, work: Callable[[], T], size: int = 0, *, urgent: bool = False) -> T:
@@ -83,90 +89,95 @@ def compile_once(key: Hashable, work: Callable[[], T], size: int = 0, *, urgent:
     Native work cannot be stopped. So only `MAX_COMPILES` run at once, and retries share one.
     `urgent` work starts at once: it has compiled before, and a running request waits for it.
     """
-    task = None
-    try:
-        with held_interrupts(), _lock:
-            task = _tasks.get(key)
-            # Urgent work replaces an earlier result, which a request may still be keeping.
-            if task is None or (urgent and task.started and not task.thread):
-                task = _tasks[key] = _Task(key, work, size, time.monotonic() + COMPILE_SECONDS)
-            task.waiters += 1
-            if (urgent or on_engine_thread()) and not task.started:
-                _start(task)
-            _start_waiting()
+    with ExitStack() as stack:
+        keeper = build.compiles if (build := _own_build()) else stack
+        task = keeper.enter_context(_joined(Task(key, work, size, is_build=False), urgent))
         value: T = _wait(task)
         return value
-    finally:
-        if task:
-            _leave(task)
 
 
-def check_wanted(key: Hashable) -> None:
-    """Raise if the task's time is up or nobody waits for it. A check in a child polls this."""
-    with _lock:
-        if time.monotonic() > _tasks[key].deadline:
-            raise _too_slow()
-        if not _tasks[key].waiters:
+def check_wanted() -> None:
+    """On a task's thread, raise if nobody waits for the task, or if a compile's time is up."""
+    if task := getattr(_this_thread, "task", None):
+        if not task.is_build and time.monotonic() > task.deadline:
+            raise task.timed_out(COMPILE_SECONDS)
+        if not task.waiters:
             raise OverloadedError("The grammar's check was stopped.", remedy="Try again.")
 
 
-def _wait(task: _Task) -> Any:
-    while not _ends_within(task, _QUICK_SECONDS if on_server_thread() else SLOW_SECONDS):
+def _own_build() -> Task | None:
+    task: Task | None = getattr(_this_thread, "task", None)
+    return task if task and task.is_build else None
+
+
+@contextmanager
+def _joined(new: Task, urgent: bool = False) -> Iterator[Task]:
+    task = None
+    try:
+        with held_interrupts(), _lock:
+            task = _tasks.get(new.key)
+            # Urgent work replaces an earlier result, which a build may still be keeping.
+            if task is None or (urgent and task.started and not task.thread):
+                task = _tasks[new.key] = new
+            task.waiters += 1
+            if (urgent or on_engine_thread()) and not task.started:
+                _start(task)
+            _start_waiting(task.is_build)
+        yield task
+    finally:
+        if task:
+            with held_interrupts(), _lock:
+                task.waiters -= 1
+                _drop_if_unused(task)
+
+
+def _wait(task: Task) -> Any:
+    while True:
+        with suppress(Empty):
+            task.result.exception(max(0, min(_POLL_SECONDS, task.deadline - time.monotonic())))
+            break
         now = time.monotonic()
         for other in list(_tasks.values()):
-            if (thread := other.thread) and other.started and now > other.started + SLOW_SECONDS:
+            slow = not other.is_build and other.started and now > other.started + SLOW_SECONDS
+            if slow and (thread := other.thread):
                 give_way(thread)
         if now >= task.deadline:
-            raise _too_slow() if task.started else _too_many()
-        if on_server_thread():
-            # The next call lowers the compile's priority, if it has turned out to be slow.
-            young = task.started and now <= task.started + SLOW_SECONDS
-            raise StillCompiling(task, SLOW_SECONDS if young else task.deadline - now)
+            raise task.timed_out(COMPILE_SECONDS)
+        check_wanted()
     return task.result.result()
 
 
-def _ends_within(task: _Task, seconds: float) -> bool:
-    with suppress(Empty):
-        task.result.exception(max(0, min(seconds, task.deadline - time.monotonic())))
-    return task.result.done()
-
-
-def _leave(task: _Task) -> None:
-    with held_interrupts(), _lock:
-        task.waiters -= 1
-        _drop_if_unused(task)
-
-
-def _drop_if_unused(task: _Task) -> None:
+def _drop_if_unused(task: Task) -> None:
     if not (task.waiters or task.thread) and _tasks.get(task.key) is task:
         del _tasks[task.key]
 
 
-def _start_waiting() -> None:
+def _start_waiting(is_build: bool) -> None:
     """Smallest first. Large ones get half of the threads, so they cannot keep small ones out."""
-    waiting = [task for task in _tasks.values() if not task.started]
-    for task in sorted(waiting, key=lambda task: task.size):
-        running = [other.size > LARGE_SOURCE for other in _tasks.values() if other.thread]
+    alike = [task for task in _tasks.values() if task.is_build == is_build]
+    for task in sorted((task for task in alike if not task.started), key=lambda task: task.size):
+        running = [other.size > LARGE_SOURCE for other in alike if other.thread]
         crowded = task.size > LARGE_SOURCE and sum(running) >= MAX_COMPILES // 2
         if crowded or len(running) >= MAX_COMPILES:
             return
         _start(task)
 
 
-def _start(task: _Task) -> None:
+def _start(task: Task) -> None:
     def run() -> Any:
+        _this_thread.task = task
         try:
-            return task.work()
+            with task.compiles:
+                return task.work()
         finally:
             with _lock:
                 task.thread = None
                 _drop_if_unused(task)
-                _start_waiting()
+                _start_waiting(task.is_build)
 
     task.started = time.monotonic()
-    task.thread = threading.Thread(
-        target=task.result.fulfil, args=[run], name="llamaloom-grammar", daemon=True
-    )
+    name = "llamaloom-build" if task.is_build else "llamaloom-grammar"
+    task.thread = threading.Thread(target=task.result.fulfil, args=[run], name=name, daemon=True)
     try:
         start_with_stack(task.thread, STACK_BYTES)
     except (RuntimeError, ValueError):
@@ -177,17 +188,3 @@ def _start(task: _Task) -> None:
                 "which the system refused. Raise the limit on address space or on threads."
             )
         )
-
-
-def _too_slow() -> GrammarError:
-    return GrammarError(
-        f"The grammar did not compile within {COMPILE_SECONDS:g} seconds. Make it simpler."
-    )
-
-
-def _too_many() -> OverloadedError:
-    return OverloadedError(
-        f"Other grammars kept the compiler busy for {COMPILE_SECONDS:g} seconds. The limit is "
-        f"{MAX_COMPILES} at once, and half as many of over {LARGE_SOURCE:,} characters.",
-        remedy="Try again shortly.",
-    )

@@ -11,7 +11,7 @@ _T = TypeVar("_T")
 
 
 class Runner(Protocol):
-    """Makes a call on a thread. The call must change nothing: it may be repeated or dropped."""
+    """Makes a call on a thread. If its task is cancelled before that, it is never made."""
 
     def __call__(self, function: Callable[[], _T], /) -> Awaitable[_T]: ...
 
@@ -34,6 +34,8 @@ class Caller:
     run: Runner = _to_thread
     # In characters. A longer prompt cannot fit, so its rendering is stopped.
     longest_prompt: float = math.inf
+    # How long it may wait for all its grammars.
+    grammar_seconds: float = math.inf
     left: bool = False
 
     def stop_if_left(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import llamaloom as ll
 from llamaloom.host.callers import LOCAL, Caller
 from llamaloom.server.http.exchange import Exchange
-from llamaloom.server.http.limits import MAX_BYTES_PER_TOKEN, Limits
+from llamaloom.server.http.limits import MAX_BYTES_PER_TOKEN, MAX_GRAMMAR_SECONDS, Limits
 from llamaloom.server.http.queue import Queue
 from llamaloom.server.metrics import Metrics
 from llamaloom.server.models.kinds import Kind
@@ -74,6 +74,7 @@ class RouteContext:
                 next(_caller_ids),
                 self.preparation.runner(cost_of(exchange)),
                 longest_prompt=served.max_length * MAX_BYTES_PER_TOKEN,
+                grammar_seconds=MAX_GRAMMAR_SECONDS,
             )
             seconds = time.monotonic() - began
             try:

@@ -12,6 +12,7 @@ import pytest
 
 import llamaloom as ll
 from benchmarks.image_agreement import VIEWER, cases
+from llamaloom.chat.format import ChatConfig
 from llamaloom.chat.images import LEFT_OUT
 from llamaloom.engine.cpu import threads
 from llamaloom.native.projector import Projector
@@ -72,7 +73,7 @@ def test_later_images_are_laid_out_as_llama_cpp_lays_them_out(opened, tmp_path, 
     parts = ["Is ", CAT, " like ", picture(2, (24, 40)), CAT, "??", CAT, "?"]
     result = llm.chat(parts, **SHORT)
     assert_as_reference(path, parts, result)
-    prompt = llm._requests.chat_format.prepare(parts)
+    prompt = llm._requests.chat_format.prompt(parts, ChatConfig())
     if name == "numbered":
         text = bytes(token for token in prompt.tokens if token < 128).decode()
         assert re.findall("<image_id>(.)", text) == list("0123")

@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from llamaloom.chat.format import ChatFormat
 from llamaloom.chat.templates.render import CHATML
 from llamaloom.errors import InputError
 from llamaloom.grammar import Grammar, GrammarState
 from tests.chat.replies import accepts, by_byte, parse, random_reply, spelled
+from tests.support.chats import ChatFormat
 
 OPENED = CHATML + "{% if add_generation_prompt %}<think>{% endif %}"
 QWEN = "Qwen-Qwen3-0.6B"

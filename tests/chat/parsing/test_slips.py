@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import pytest
 
-from llamaloom.chat.format import ChatFormat
 from llamaloom.chat.templates.render import CHATML
 from tests.chat.replies import accepts, by_byte, parse, spelled
+from tests.support.chats import ChatFormat
 
 QWEN, CODER, OSS = "Qwen3.5-4B", "Qwen3-Coder", "openai-gpt-oss-120b"
 LLAMA, HERMES = "meta-llama-Llama-3.1-8B-Instruct", "Qwen-Qwen2.5-7B-Instruct"

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from llamaloom.chat.format import ChatFormat
 from llamaloom.chat.templates.render import Template
 from llamaloom.errors import InputError, ModelError
 from tests.chat.replies import spelled, template_source
+from tests.support.chats import ChatFormat
 from tests.support.engine_source import engine_source
 
 USER = {"role": "user", "content": "QUESTION"}

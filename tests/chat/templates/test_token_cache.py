@@ -2,9 +2,9 @@
 
 import pytest
 
-from llamaloom.chat.format import ChatFormat
 from llamaloom.chat.parsing import call_grammar
 from tests.chat.replies import template_source
+from tests.support.chats import ChatFormat
 
 
 def history(turns):

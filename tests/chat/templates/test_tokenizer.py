@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llamaloom.chat.format import ChatFormat
 from llamaloom.chat.templates.markers import Markers
 from llamaloom.chat.templates.render import CHATML, Template
 from tests.chat.replies import spelled, template_source
+from tests.support.chats import ChatFormat
 from tests.support.tiny_models import BOS, IM_END, IM_START
 
 REAL = [

@@ -69,7 +69,9 @@ def test_whatever_is_written_fits_the_grammar(chat_for, family, name):
         if reply := random_reply(prepared, vocabulary, random.Random(seed)):
             written += [arguments["input"] for _, arguments in parse(prepared.parser, [reply])[2]]
     assert written
-    assert [text for text in written if not matches(as_tools([tool])["edit"].grammar, text)] == []
+    assert [
+        text for text in written if not matches(as_tools([tool])["edit"].shapes.grammar, text)
+    ] == []
 
 
 def test_the_model_is_shown_the_grammar_and_a_past_call(chat_for):
@@ -91,7 +93,7 @@ def test_the_model_is_shown_the_grammar_and_a_past_call(chat_for):
 )
 def test_a_format_that_cannot_be_enforced_is_refused(tool, error, words):
     with pytest.raises(error, match=words):
-        as_tools([tool])
+        _ = as_tools([tool])["edit"].shapes
 
 
 def test_a_tool_that_is_not_listed_can_be_called_and_leaves_the_prompt_as_it_was(chat_for):

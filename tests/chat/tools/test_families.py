@@ -11,7 +11,6 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field
 
-from llamaloom.chat.format import ChatFormat
 from llamaloom.chat.messages import parse_messages
 from llamaloom.chat.templates.detect import Dialect
 from llamaloom.chat.templates.prompt import render_prompt
@@ -19,6 +18,7 @@ from llamaloom.chat.templates.render import CHATML
 from llamaloom.chat.tools.definitions import as_tools
 from llamaloom.chat.tools.syntax import NAME
 from tests.chat.replies import accepts, by_byte, parse, random_reply, spelled, template_source
+from tests.support.chats import ChatFormat
 
 TEMPLATES = {
     "generic": None,

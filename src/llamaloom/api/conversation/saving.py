@@ -10,8 +10,9 @@ from typing import Any, BinaryIO
 
 from llamaloom.api.conversation import file as conversation_file
 from llamaloom.api.drivers.flow import Blocking, StreamFlow
-from llamaloom.api.parsing import GRAMMAR_KEYWORDS, ChatConfig, RequestConfig, read_job
+from llamaloom.api.parsing import GRAMMAR_KEYWORDS, RequestConfig, read_job
 from llamaloom.api.requests import PreparedRequest, Requests
+from llamaloom.chat.format import ChatConfig
 from llamaloom.chat.message_dicts import MessageDict, with_data_urls
 from llamaloom.engine.jobs.generation import GenerationConfig
 from llamaloom.engine.jobs.images import Chunk
@@ -94,23 +95,24 @@ def _computed(
     requests: Requests, messages: list[MessageDict], config: RequestConfig
 ) -> StreamFlow[Any, list[int]]:
     """The tokens that the next prompt will start with, after bringing them into the cache."""
-    chunks: dict[int, Chunk] = {}
-    tokens: list[int] = yield Blocking(lambda: _next_prefix(requests, messages, config, chunks))
-    if tokens := tokens[: edge_before(tokens, requests.runtime.context_size - 1)]:
+    prefix, chunks = yield Blocking(lambda: _next_prefix(requests, messages, config))
+    tokens: list[int] = prefix[: edge_before(prefix, requests.runtime.context_size - 1)]
+    if tokens:
         config = replace(config, grammar=None, job=replace(config.job, chunks=chunks))
         yield from requests.run(PreparedRequest(tokens, config, None), streaming=False)
     return tokens
 
 
 def _next_prefix(
-    requests: Requests, messages: list[MessageDict], config: RequestConfig, chunks: dict[int, Chunk]
-) -> list[int]:
+    requests: Requests, messages: list[MessageDict], config: RequestConfig
+) -> tuple[list[int], dict[int, Chunk]]:
     last = messages[-1]
     if last["role"] in ("user", "tool"):
-        return requests.chat_tokens(messages, config, chunks)
+        prompt = requests.chat_prompt(messages, config)
+        return prompt.tokens, prompt.chunks
     role = "tool" if last.get("tool_calls") else "user"
     one, other = (
-        requests.chat_tokens([*messages, {"role": role, "content": text}], config, chunks)
+        requests.chat_prompt([*messages, {"role": role, "content": text}], config)
         for text in ("a", "0")
     )
-    return one[: common_length(one, other)]
+    return one.tokens[: common_length(one.tokens, other.tokens)], one.chunks

@@ -104,10 +104,10 @@ class Turn:
         requests, config, trim = self._requests, self._config, self._rules.trim
 
         def count(messages: list[MessageDict]) -> int:
-            return len(requests.chat_tokens(messages, config))
+            return len(requests.chat_prompt(messages, config).tokens)
 
         try:
-            prepared = yield Blocking(partial(requests.prepare_chat, self.messages, config))
+            prepared = yield from requests.drive(requests.prepare_chat(self.messages, config))
             if trim is None or len(prepared.tokens) <= self._limit(0):
                 return prepared, None
         except ContextOverflowError:
@@ -120,7 +120,7 @@ class Turn:
             kept = yield from call_user(trim, kept, count, limit)
         if not isinstance(kept, list):
             raise InputError(f"trim must return a list of messages, not {type(kept).__name__}.")
-        prepared = yield Blocking(partial(requests.prepare_chat, kept, config))
+        prepared = yield from requests.drive(requests.prepare_chat(kept, config))
         staying = set(map(id, kept))
         dropped = [message for message in self.messages if id(message) not in staying]
         tokens = before - len(prepared.tokens)
@@ -140,7 +140,7 @@ class Turn:
         """What the system messages and the tools take."""
         fixed = [*filter(is_instruction, self.messages), {"role": "user", "content": ""}]
         chat = replace(self._config.chat, continue_final=False)
-        return len(self._requests.chat_tokens(fixed, replace(self._config, chat=chat)))
+        return len(self._requests.chat_prompt(fixed, replace(self._config, chat=chat)).tokens)
 
     def _record(self, text: str, reasoning: str, calls: tuple[ToolCall, ...]) -> None:
         message: MessageDict = {"role": "assistant", "content": text}

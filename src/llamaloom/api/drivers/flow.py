@@ -33,7 +33,7 @@ class Blocking:
     """A call that must stay off the event loop. `discard` gets a result that nobody waits for.
 
     A call that changes nothing may name its `caller`, whose threads then make it. It is dropped if
-    its task is cancelled before it starts, and a server may make it again.
+    its task is cancelled before it starts.
     """
 
     function: Callable[[], Any]

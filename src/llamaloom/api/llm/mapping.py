@@ -18,6 +18,7 @@ from llamaloom.api.requests import PreparedRequest, Requests
 from llamaloom.api.results import Result
 from llamaloom.engine.jobs.completion import Completion
 from llamaloom.errors import ClosedError, InputError
+from llamaloom.grammar.builds import prepare_here
 
 _END = object()
 
@@ -38,7 +39,6 @@ def map_prompts(
     requests: Requests, prompts: Any, template: bool, options: dict[str, Any]
 ) -> StreamFlow[Result, None]:
     """Emit a result for each prompt, in order."""
-    prepare = requests.prepare_chat if template else requests.prepare_completion
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(
         prompts, Iterable | AsyncIterable
     ):
@@ -52,6 +52,11 @@ def map_prompts(
         kept = {name: value for name, value in options.items() if name not in GRAMMAR_KEYWORDS}
         grammar = {"grammar": shared.grammar} if own.keys().isdisjoint(GRAMMAR_KEYWORDS) else {}
         return requests.read({**kept, "lora": shared.job.key.adapters, **grammar, **own})
+
+    def prepare(prompt: Any, config: RequestConfig) -> PreparedRequest:
+        if template:
+            return prepare_here(requests.prepare_chat(prompt, config))
+        return requests.prepare_completion(prompt, config)
 
     def task_for(item: Any) -> Task[Result] | None:
         if item is _END:

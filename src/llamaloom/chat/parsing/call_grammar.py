@@ -4,60 +4,49 @@ from __future__ import annotations
 
 import json
 import re
-import threading
-from weakref import WeakKeyDictionary
-
-from cachetools import LRUCache
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
 
 from llamaloom.chat.parsing.reply_shape import ReplyShape
 from llamaloom.chat.token_index import TokenIndex
+from llamaloom.chat.tools.arguments.shapes import Shapes
 from llamaloom.chat.tools.definitions import Tool
 from llamaloom.chat.tools.lark_rules import Rules
 from llamaloom.chat.tools.syntax import ID, NAME, NUMBER, VARYING, CallSyntax
 from llamaloom.errors import GrammarError
+from llamaloom.grammar import Grammar
+from llamaloom.grammar.builds import Build, Preparing
 from llamaloom.grammar.limits import MAX_SOURCE, check_text
-from llamaloom.host.callers import Caller
+from llamaloom.grammar.worker import check_wanted
 
 MAX_CALLS = 32
 """In one reply. A small model can otherwise repeat a call until the context is full."""
 
 _VARYING_RULES = {ID: "/[A-Za-z0-9]{9}/", NUMBER: "/[0-9]{1,6}/"}
 
-# An agent sends its tools again at every turn, so each vocabulary keeps its recent grammars,
-# each with the names of the tools whose values it could not constrain.
-_CACHED_GRAMMARS = 32
-_caches: WeakKeyDictionary[TokenIndex, LRUCache[object, tuple[str, list[str]]]] = (
-    WeakKeyDictionary()
-)
-_lock = threading.Lock()
+
+@dataclass(frozen=True)
+class _CallGrammar(Grammar):
+    shapes: Mapping[str, Shapes] = field(default_factory=dict, compare=False)
+    """What each tool's arguments are held to, which is also how the parser must read them."""
 
 
-def call_grammar(shape: ReplyShape, token_index: TokenIndex, caller: Caller) -> str:
-    """Lark text for everything from the trigger of the first call to the end of the reply."""
-    tools = [
-        (name, tool.parameters, tool.strict, tool.grammar) for name, tool in shape.tools.items()
-    ]
-    key = (shape.syntaxes, shape.parallel, json.dumps(tools))
-    with _lock:
-        cache = _caches.setdefault(token_index, LRUCache(_CACHED_GRAMMARS))
-        found = cache.get(key)
-    if found:
-        for name in found[1]:
-            shape.tools[name].give_up_values()
-        return found[0]
-    given_up: list[str] = []
-    text = _write(shape, token_index, given_up, caller)
-    with _lock:
-        cache[key] = text, given_up
-    return text
+def call_grammar(shape: ReplyShape, token_index: TokenIndex) -> Preparing[Grammar]:
+    """The grammar of everything from the trigger of the first call to the end of the reply."""
+    tools = json.dumps([(t.name, t.parameters, t.strict, t.format) for t in shape.tools.values()])
+    key = (weakref.ref(token_index), shape.syntaxes, shape.parallel, tools)
+    write = partial(_write, shape, token_index)
+    grammar: _CallGrammar = yield Build(key, len(tools), write, token_index.vocabulary)
+    for name, shapes in grammar.shapes.items():
+        shape.tools[name].hold_to(shapes)
+    return grammar
 
 
-def _write(shape: ReplyShape, token_index: TokenIndex, given_up: list[str], caller: Caller) -> str:
+def _write(shape: ReplyShape, token_index: TokenIndex) -> _CallGrammar:
     rules = Rules(token_index)
-    arguments = {
-        name: _arguments(tool, shape, rules, given_up)
-        for name, tool in caller.each(shape.tools.items())
-    }
+    arguments = {name: _arguments(tool, shape, rules) for name, tool in shape.tools.items()}
 
     def call(syntax: CallSyntax) -> str:
         # The lexer never backs up, so literals that may start alike are each kept in one piece.
@@ -84,10 +73,12 @@ def _write(shape: ReplyShape, token_index: TokenIndex, given_up: list[str], call
                 # A model that ends its turn with a newline must not be led into another call.
                 ends.append(rest + "\n")
         sections.append(f"{' '.join(parts)} ({' | '.join(map(branch, ends))})")
-    return check_text(rules.grammar(" | ".join(sections)), "grammar of the tools", 8 * MAX_SOURCE)
+    source = check_text(rules.grammar(" | ".join(sections)), "grammar of the tools", 8 * MAX_SOURCE)
+    return _CallGrammar(source, shapes={name: tool.shapes for name, tool in shape.tools.items()})
 
 
-def _arguments(tool: Tool, shape: ReplyShape, rules: Rules, given_up: list[str]) -> str:
+def _arguments(tool: Tool, shape: ReplyShape, rules: Rules) -> str:
+    check_wanted()
     notation = shape.family.syntaxes[0].notation
     try:
         rule = notation.rule(tool.shapes, rules)
@@ -97,7 +88,6 @@ def _arguments(tool: Tool, shape: ReplyShape, rules: Rules, given_up: list[str])
     except RecursionError:
         rule, cause = None, "Its references are nested too deeply. Simplify its schema."
     if rule is None and not tool.strict:
-        given_up.append(tool.name)
         rule = notation.rule(tool.give_up_values(), rules)
     if rule is None:
         raise GrammarError(f"In the tool {tool.name}: {cause}")

@@ -26,9 +26,9 @@ from llamaloom.chat.parsing.reply_shape import ReplyShape
 from llamaloom.chat.token_index import TokenIndex
 from llamaloom.engine.sampling.constraint import Constraint
 from llamaloom.errors import GrammarError
-from llamaloom.grammar import Grammar, GrammarState
+from llamaloom.grammar import GrammarState
+from llamaloom.grammar.builds import Preparing
 from llamaloom.grammar.renewal import RequestState, start_request
-from llamaloom.host.callers import Caller
 from llamaloom.host.promise import Promise
 
 
@@ -106,10 +106,9 @@ def reply_constraint(
     answer: GrammarState | None,
     budget: int | None,
     token_index: TokenIndex,
-    caller: Caller,
     *,
     special: bool,
-) -> Constraint | None:
+) -> Preparing[Constraint | None]:
     """The constraint for one reply of `shape`, or None where anything may be written."""
     reasons = shape.style is not None and shape.start in ("open", "reasoning")
     if not shape.tools and not shape.answer_open and not reasons:
@@ -118,7 +117,7 @@ def reply_constraint(
         return None
     calls = None
     if shape.syntaxes and shape.choice != "none":
-        grammar = Grammar(call_grammar(shape, token_index, caller))
+        grammar = yield from call_grammar(shape, token_index)
         calls = start_request(grammar, token_index.vocabulary)
     # Built here so that the engine's thread never has to index the vocabulary.
     for marker in [*shape.triggers, *(text.lstrip() for text in shape.markers[:2])]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from llamaloom.chat.tools.arguments.shapes import Shapes
 from llamaloom.errors import GrammarError, InputError
@@ -32,6 +32,23 @@ CUSTOM_INPUT = "input"
 ToolLike = Callable[..., Any] | Mapping[str, Any]
 
 
+class InputFormat(NamedTuple):
+    """A custom tool's grammar as it was given, and the tool's place for errors."""
+
+    syntax: str
+    definition: str
+    path: str
+
+    def lark(self) -> str:
+        """The grammar in Lark, if it can be enforced."""
+        try:
+            grammar = (Grammar.lark if self.syntax == "lark" else Grammar.regex)(self.definition)
+            check_embeddable(grammar.source)
+        except GrammarError as error:
+            raise GrammarError(f"In the format of {self.path}: {error}") from error
+        return grammar.source
+
+
 @dataclass(frozen=True)
 class Tool:
     """A function that the model may call."""
@@ -45,8 +62,8 @@ class Tool:
     is_async: bool = False
     strict: bool = False
     """Whether a schema that cannot be enforced in full is an error."""
-    grammar: str | None = None
-    """For a custom tool, the Lark grammar of its one argument."""
+    format: InputFormat | None = None
+    """For a custom tool, the grammar of its one argument."""
     listed: bool = True
     """Whether the prompt lists it. One that a message describes can be called all the same."""
 
@@ -58,18 +75,23 @@ class Tool:
             # They are there for templates, and would open each branch to the others' parameters.
             schema.pop("properties", None)
         shapes = _shapes(self.name, json.dumps(schema), self.strict)
-        return Shapes(shapes.root, self.grammar) if self.grammar else shapes
+        return Shapes(shapes.root, self.format.lark()) if self.format else shapes
 
     def takes(self, arguments: Mapping[str, Any]) -> bool:
         """Whether `arguments`, which no grammar has held, fit."""
         root = {k: v for k, v in self.shapes.root.items() if k not in ("$defs", "x-guidance")}
         fits = self.shapes.may_fit({"allOf": [root, {"const": arguments}]})
-        return fits and (not self.grammar or matches(self.grammar, arguments[CUSTOM_INPUT]))
+        grammar = self.shapes.grammar
+        return fits and (not grammar or matches(grammar, arguments[CUSTOM_INPUT]))
+
+    def hold_to(self, shapes: Shapes) -> None:
+        """Replace `shapes`."""
+        vars(self)["shapes"] = shapes
 
     def give_up_values(self) -> Shapes:
         """Hold its arguments only to their names from now on, as a last resort."""
         _log_left_out(self.name, "all but the names of the parameters")
-        vars(self)["shapes"] = Shapes(names_only(self.parameters, "spaced"))
+        self.hold_to(Shapes(names_only(self.parameters, "spaced")))
         return self.shapes
 
     def definition(self) -> dict[str, Any]:
@@ -79,7 +101,7 @@ class Tool:
 
 
 def as_tools(given: Iterable[ToolLike | Tool] | None, caller: Caller = LOCAL) -> dict[str, Tool]:
-    """Describe each of `given`, by name."""
+    """Describe each of `given`, by name. Nothing is compiled before `Tool.shapes`."""
     if given is not None and (isinstance(given, str | Mapping) or not isinstance(given, Iterable)):
         raise InputError(f"tools must be a list, not {type(given).__name__}.")
     tools: dict[str, Tool] = {}
@@ -123,24 +145,20 @@ def _as_tool(given: Any, path: str) -> Tool:
         grammar, about = _input_format(function.get("format"), path)
         properties = {CUSTOM_INPUT: {"type": "string", "description": about}}
         schema = {"type": "object", "properties": properties, "required": [CUSTOM_INPUT]}
-        return Tool(name, description, schema, strict=True, grammar=grammar, listed=listed)
+        return Tool(name, description, schema, strict=True, format=grammar, listed=listed)
     strict = function.get("strict") is True
     return Tool(name, description, _parameters(function, path), strict=strict, listed=listed)
 
 
-def _input_format(given: Any, path: str) -> tuple[str | None, str]:
+def _input_format(given: Any, path: str) -> tuple[InputFormat | None, str]:
     """The grammar of a custom tool's input, and how the model is told of it."""
     match given.get("grammar", given) if isinstance(given, Mapping) else given:
         case None | {"type": "text"}:
             return None, "The tool's input, as plain text."
         case {"syntax": "lark" | "regex" as syntax, "definition": str(definition)}:
-            try:
-                grammar = (Grammar.lark if syntax == "lark" else Grammar.regex)(definition)
-                check_embeddable(grammar.source)
-            except GrammarError as error:
-                raise GrammarError(f"In the format of {path}: {error}") from error
             kind = "Lark grammar" if syntax == "lark" else "regex"
-            return grammar.source, f"The tool's input, as text that fits this {kind}:\n{definition}"
+            about = f"The tool's input, as text that fits this {kind}:\n{definition}"
+            return InputFormat(syntax, definition, path), about
     raise InputError(
         f"The format of {path} must have the type 'text', or be a grammar with a definition and"
         " the syntax 'lark' or 'regex'."

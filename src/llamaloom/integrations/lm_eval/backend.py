@@ -19,6 +19,7 @@ from typing_extensions import Self, Unpack
 from llamaloom.api.llm.llm import LLM, LLMOptions
 from llamaloom.api.llm.mapping import Request
 from llamaloom.api.model import Source
+from llamaloom.chat.format import ChatConfig
 from llamaloom.errors import ContextOverflowError, InputError, ModelError
 from llamaloom.integrations.lm_eval.generation import generation_keywords
 from llamaloom.models.inspection import fingerprint
@@ -125,12 +126,12 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
         """The prompt for a chat. Without `add_generation_prompt`, its last message goes on."""
-        return self.llm._requests.chat_format.render(
-            chat_history,
+        config = ChatConfig(
             think=self._think,
             template_options=self._template_options,
             continue_final=not add_generation_prompt,
         )
+        return self.llm._requests.chat_format.prompt(chat_history, config).text
 
     def loglikelihood_rolling(
         self, requests: list[Instance], disable_tqdm: bool = False

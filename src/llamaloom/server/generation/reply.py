@@ -10,6 +10,9 @@ from itertools import accumulate
 from typing import Any, Protocol
 
 import llamaloom as ll
+from llamaloom.chat.format import ChatConfig
+from llamaloom.grammar.schema.convert import serialize
+from llamaloom.host import checks
 from llamaloom.server.context import RouteContext
 from llamaloom.server.http.errors import Refusal
 from llamaloom.server.http.exchange import Exchange
@@ -104,8 +107,12 @@ async def even_if_cut_off(generation: Coroutine[Any, Any, ll.Result]) -> ll.Resu
 
 def prompt_size(llm: ll.AsyncLLM, messages: list[Json], keywords: Json) -> int:
     """The tokens of a chat's prompt, whether or not it fits. No event loop may call this."""
-    requests, given = llm._own_requests(), {k: v for k, v in keywords.items() if v is not None}
-    return len(requests.chat_tokens(messages, requests.read(given)))
+    given = {name: value for name, value in keywords.items() if value is not None}
+    config, salt = checks.parse(ChatConfig(), given), given.get("cache_salt", "")
+    # The schema's text is all that a prompt shows, so its grammar is not made.
+    schema = serialize(given["schema"]) if "schema" in given else None
+    prompt = llm._open._requests.chat_format.prompt(messages, config, schema, salt, llm._caller)
+    return len(prompt.tokens)
 
 
 def reasoning_tokens(model: ll.Model, result: ll.Result) -> int:

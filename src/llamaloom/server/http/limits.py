@@ -13,7 +13,8 @@ MAX_TOKENIZED_BYTES = 8 << 20
 MAX_LOGPROBS = 20
 # Text takes about 4. A prompt with more for each token of the context is not worth tokenizing.
 MAX_BYTES_PER_TOKEN = 64
-MAX_PREPARATION_SECONDS = 30
+# For all the grammars of one request.
+MAX_GRAMMAR_SECONDS = 30
 # How long a load waits for busy models to give up their memory.
 MAX_ROOM_SECONDS = 120
 # Agents give up on a stream that is silent for minutes, as during a long prompt.
