@@ -113,6 +113,12 @@ def test_a_templates_text_is_bounded_as_it_is_made(tiny_models, source):
         assert llm.chat(TURNS, template_options={"end": "x"}, max_tokens=1).tokens
 
 
+def test_an_ollama_chat_of_several_turns_is_tokenized_once(http, tokenized):
+    body = {"messages": TURNS[:21], "stream": False, "options": {"num_predict": 1}}
+    assert http.post("/api/chat", json=body).status_code == 200
+    assert tokenized.count(max(tokenized)) == 1
+
+
 def test_slow_grammars_hold_no_thread_that_other_requests_need(run, stuck):  # noqa: F811
     async def scenario(app, llm):
         assert await Call(app, {**CHAT, "regex": "known"}).status() == 200

@@ -68,8 +68,12 @@ class Requests:
         """The same, under the limits of `caller` and in its share of the engine."""
         if caller is self.caller:
             return self
-        defaults = replace(self.defaults, job=replace(self.defaults.job, caller=caller.id))
-        return replace(self, defaults=defaults, caller=caller)
+        return replace(self.with_job(caller=caller.id), caller=caller)
+
+    def with_job(self, **changes: Any) -> Requests:
+        """The same, with these defaults for the fields of `JobConfig`."""
+        job = replace(self.defaults.job, **changes)
+        return replace(self, defaults=replace(self.defaults, job=job))
 
     def generate(
         self, prepare: Prepare, prompt: Any, options: Mapping[str, Any], streaming: bool

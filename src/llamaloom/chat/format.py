@@ -142,7 +142,10 @@ class ChatFormat:
         salt: str = "",
         caller: Caller = LOCAL,
     ) -> Preparing[PreparedChat]:
-        """Prepare one reply. `answer` holds its text; a reply of tool calls has no such text."""
+        """Prepare one reply. `answer` holds its text; a reply of tool calls has no such text.
+
+        `messages` may be the `Prompt` that was made of them with the same arguments.
+        """
         budget, parallel = config.reasoning_budget, config.parallel_tool_calls
         if budget is not None and (type(budget) is not int or budget < 0):
             raise InputError(
@@ -151,7 +154,9 @@ class ChatFormat:
         offered = as_tools(config.tools, caller)
         choice, named = _choose(config.tool_choice, offered)
         config = replace(config, tools=offered.values())
-        prompt = self.prompt(messages, config, schema_of(answer), salt, caller)
+        prompt = messages
+        if not isinstance(prompt, Prompt):
+            prompt = self.prompt(messages, config, schema_of(answer), salt, caller)
         dialect, start = prompt.dialect, prompt.start
         state = None if answer is None else start_request(answer, self._vocabulary)
         reasons = dialect.style is not None and start in ("open", "reasoning")

@@ -12,6 +12,8 @@ import sys
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
+from llamaloom.engine.jobs.stops import certain_length
+
 _T = TypeVar("_T")
 Reading = Generator[None, None, _T]
 Sink = Callable[[str], object]
@@ -97,7 +99,7 @@ class Reader:
         """Pass text to `sink` up to the first of `markers`, which is returned but not read."""
         while (yield from self.more()):
             found = [at for marker in markers if (at := self.text.find(marker)) >= 0]
-            safe = min([*found, len(self.text) - overlap(self.text, markers)])
+            safe = min([*found, certain_length(self.text, markers)])
             if safe:
                 sink(self.take(safe))
             if self.text:
@@ -122,14 +124,3 @@ def read_json(text: str) -> Any:
     """Like `json.loads`, but `1e999` is the largest float: infinity could not be written back."""
     largest = sys.float_info.max
     return json.loads(text, parse_float=lambda digits: max(-largest, min(float(digits), largest)))
-
-
-def overlap(text: str, markers: Sequence[str]) -> int:
-    """The length of the longest end of `text` that may grow into one of `markers`."""
-    longest = 0
-    for marker in markers:
-        at = text.find(marker[0], max(0, len(text) - len(marker) + 1))
-        while at >= 0 and not marker.startswith(text[at:]):
-            at = text.find(marker[0], at + 1)
-        longest = max(longest, len(text) - at if at >= 0 else 0)
-    return longest

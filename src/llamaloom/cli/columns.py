@@ -9,17 +9,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from llamaloom.cli.escapes import escaped
+
 
 def echo_columns(rows: Sequence[Sequence[str]]) -> None:
     """Print rows of equal length, two spaces apart."""
     table = Table.grid(padding=(0, 2))
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+        table.add_row(*(Text(escaped(cell)) for cell in row))
     # Wider than any row, because a line that wraps cannot be searched.
     for line in Console(width=1 << 20).render_lines(table, pad=False):
         click.echo("".join(segment.text for segment in line).rstrip())
-
-
-def printable(text: str, *, keep: str = "") -> str:
-    """`text` with control characters escaped, so that a file cannot steer the terminal."""
-    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)

@@ -64,6 +64,18 @@ class GGUFInfo:
         """The number of tokens."""
         return self.array_lengths.get(TOKENS) or int(self.get("vocab_size", 0))
 
+    @property
+    def is_adapter(self) -> bool:
+        """Whether it is a LoRA adapter, and not a model."""
+        return self.metadata.get("general.type") == "adapter"
+
+    @property
+    def has_classifier(self) -> bool:
+        """Whether it has a head that ranks. A square `cls` alone is only a pooler."""
+        pooler = self.tensor("cls.weight")
+        one_row = pooler and math.prod(pooler.shape[:-1]) == 1
+        return bool(one_row or self.tensor("cls.output.weight"))
+
     def get(self, key: str, default: Any = None) -> Any:
         """A value under the architecture's prefix: `get("block_count")` is `llama.block_count`."""
         return self.metadata.get(f"{self.architecture}.{key}", default)

@@ -39,7 +39,7 @@ _PROJECTING = ("qwen3", "gemma3")
 def check_loadable(info: GGUFInfo, *, vocab_only: bool = False) -> None:
     """Raise `ModelError` unless the file is a model that is safe to hand to llama.cpp."""
     path = info.paths[0]
-    if info.metadata.get("general.type") == "adapter":
+    if info.is_adapter:
         raise ModelError(
             f"{path} is an adapter, not a model.", remedy="Pass it as `lora` with its model."
         )

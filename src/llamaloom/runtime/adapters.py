@@ -68,7 +68,7 @@ class AdapterStore:
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"An adapter is the path of a GGUF file, not {path!r:.80}.")
         info = read_gguf(path)
-        if info.metadata.get("general.type") != "adapter":
+        if not info.is_adapter:
             raise ModelError(f"{info.paths[0]} is not a LoRA adapter.")
         key = (info.paths[0].resolve(), info.stamps)
         report = on_progress or self._on_progress or (lambda progress: None)

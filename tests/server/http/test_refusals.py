@@ -159,7 +159,7 @@ def test_fields_that_change_nothing_are_accepted(server):
     ],
 )
 def test_other_servers_names_for_a_field_are_honoured(fields, keyword, value):
-    body = _ChatBody.parse(json.dumps({"messages": HELLO, **fields}).encode(), Limits())
+    body = _ChatBody._checked({"messages": HELLO, **fields}, Limits())
     assert body.chat_keywords()[keyword] == value
 
 

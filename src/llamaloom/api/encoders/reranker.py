@@ -95,9 +95,7 @@ class Reranker(_Shared, Encoder):
         return run(self._rerank(query, documents, top_n, truncate))
 
     def _prepare(self, info: GGUFInfo) -> None:
-        pooler, head = info.tensor("cls.weight"), info.tensor("cls.output.weight")
-        # Without a classifier, a square "cls" is only a pooler, and one row is a whole head.
-        if not head and not (pooler and math.prod(pooler.shape[:-1]) == 1):
+        if not info.has_classifier:
             raise ModelError(
                 "The model has no classifier head, so it cannot rerank.",
                 remedy="Use a cross-encoder, or compare the vectors of an Embedder.",
@@ -105,7 +103,7 @@ class Reranker(_Shared, Encoder):
         labels = [str(label) for label in info.get("classifier.output_labels", ())]
         self._class = _relevant_class(labels, self._label)
         self._gives_probabilities = info.architecture in _GIVE_PROBABILITIES
-        if info.architecture == "bert" and not pooler:
+        if info.architecture == "bert" and not info.tensor("cls.weight"):
             raise ModelError(
                 f"{info.paths[0].name} lacks the pooler (cls.weight) that its classifier was "
                 "trained on, so its scores would be wrong.",

@@ -13,7 +13,7 @@ from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 
-from llamaloom.chat.templates.sandbox import Sandbox, limited
+from llamaloom.chat.templates.sandbox import Sandbox, limits
 from llamaloom.errors import Error, InputError, ModelError
 from llamaloom.host.callers import LOCAL, Caller
 
@@ -107,13 +107,13 @@ class Template:
             functions = _tojson([tool["function"] for tool in tools or ()], indent=2)
             options = {"functions": functions, "datetime": f"{datetime.now():%b %d %Y}", **options}
         try:
-            with limited([self.source, messages, tools, options], caller):
-                return self._compiled.render(
-                    {**self._variables, **options},
-                    messages=messages,
-                    tools=tools,
-                    add_generation_prompt=add_generation_prompt,
-                )
+            return self._compiled.render(
+                {**self._variables, **options},
+                **limits([self.source, messages, tools, options], caller),
+                messages=messages,
+                tools=tools,
+                add_generation_prompt=add_generation_prompt,
+            )
         except Error:
             raise
         except Exception as error:

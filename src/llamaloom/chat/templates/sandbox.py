@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import jinja2
@@ -27,6 +25,8 @@ _REMEDY = "Pass another template as chat_template."
 _FREE_CHARACTERS = 1 << 16
 _PER_CHARACTER = 12
 _PER_VALUE = 32
+# Not an identifier, so no template can read or set it.
+_ALLOWANCE = "llamaloom allowance"
 
 
 class _Allowance:
@@ -38,6 +38,11 @@ class _Allowance:
         self.written = 0
         self._given = given
         self._most: float = _FREE_CHARACTERS
+
+    def check_clock(self) -> None:
+        self.caller.stop_if_left()
+        if time.monotonic() > self.deadline:
+            raise ModelError(f"The chat template ran for more than {MAX_SECONDS} s. {_REMEDY}")
 
     def check(self, length: int) -> None:
         # Most prompts are short, and then their input need not be measured.
@@ -53,17 +58,9 @@ class _Allowance:
             )
 
 
-_allowance: ContextVar[_Allowance] = ContextVar("allowance")
-
-
-@contextmanager
-def limited(given: object, caller: Caller) -> Iterator[None]:
-    """Give the template in this block `MAX_SECONDS`, and text in proportion to what is `given`."""
-    token = _allowance.set(_Allowance(given, caller))
-    try:
-        yield
-    finally:
-        _allowance.reset(token)
+def limits(given: object, caller: Caller) -> dict[str, object]:
+    """The variable that gives a rendering `MAX_SECONDS`, and text in proportion to `given`."""
+    return {_ALLOWANCE: _Allowance(given, caller)}
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -72,7 +69,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("*", "**"))
 
     def bounded(self, source: str) -> jinja2.Template:
-        """Compile `source`, to render under `limited`."""
+        """Compile `source`, to render with `limits` among its variables."""
         self.filters.update(_timed=_timed, _written=_written, _joined=_joined, slice=_timed_slice)
         self.filters["_own"] = _own
         # It makes any amount of filler in one call, and no chat template has a use for it.
@@ -99,7 +96,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         super().handle_exception(source)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _check_clock()
+        context.parent[_ALLOWANCE].check_clock()
         return super().call(context, function, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -127,17 +124,17 @@ def _through(name: str, node: Any) -> nodes.Filter:
 
 
 @jinja2.pass_context
-def _written(_: Context, value: object) -> str:
-    text, allowance = str(value), _allowance.get()
+def _written(context: Context, value: object) -> str:
+    text, allowance = str(value), context.parent[_ALLOWANCE]
     allowance.written += len(text)
     allowance.check(allowance.written)
     return text
 
 
 @jinja2.pass_context
-def _joined(_: Context, value: object) -> object:
+def _joined(context: Context, value: object) -> object:
     if isinstance(value, str):
-        _allowance.get().check(len(value))
+        context.parent[_ALLOWANCE].check(len(value))
     return value
 
 
@@ -155,9 +152,9 @@ def _earned(given: object) -> int:
 
 # Taking the context keeps Jinja from running the filter while it compiles.
 @jinja2.pass_context
-def _timed(_: Context, items: Iterable[Any]) -> Iterator[Any]:
+def _timed(context: Context, items: Iterable[Any]) -> Iterator[Any]:
     for item in items:
-        _check_clock()
+        context.parent[_ALLOWANCE].check_clock()
         yield item
 
 
@@ -165,13 +162,6 @@ def _timed(_: Context, items: Iterable[Any]) -> Iterator[Any]:
 @jinja2.pass_context
 def _timed_slice(context: Context, *args: Any, **kwargs: Any) -> Iterator[Any]:
     return _timed(context, FILTERS["slice"](context.eval_ctx, *args, **kwargs))
-
-
-def _check_clock() -> None:
-    allowance = _allowance.get()
-    allowance.caller.stop_if_left()
-    if time.monotonic() > allowance.deadline:
-        raise ModelError(f"The chat template ran for more than {MAX_SECONDS} s. {_REMEDY}")
 
 
 def _too_large(operator: str, left: Any, right: Any) -> bool:

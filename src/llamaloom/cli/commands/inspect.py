@@ -11,7 +11,8 @@ from typing import Any
 
 import click
 
-from llamaloom.cli.columns import echo_columns, printable
+from llamaloom.cli.columns import echo_columns
+from llamaloom.cli.escapes import escaped
 from llamaloom.cli.options import model_option
 from llamaloom.cli.progress import progress_bars
 from llamaloom.errors import ModelError
@@ -68,7 +69,7 @@ def command(
         return
     trained = setting(info, "context_length") or 4096
     sizes = sizes or tuple(sorted({min(4096, trained), trained}))
-    is_model = bool(info.tensors) and info.metadata.get("general.type") != "adapter"
+    is_model = bool(info.tensors) and not info.is_adapter
     kernels = installed()
     options["packed"] = bool(kernels.kernels)
     needs = {size: estimate(info, context_size=size, **options) for size in sizes if is_model}
@@ -137,7 +138,7 @@ def _echo_text(info: GGUFInfo, needs: dict[int, MemoryEstimate], kernels: str) -
 def _echo_template(info: GGUFInfo, *, newline: bool) -> None:
     text = str(info.metadata[_TEMPLATE])
     # A pipe gets the exact text, so that it can be saved, edited and passed back.
-    shown = printable(text, keep="\n\t") if sys.stdout.isatty() else text
+    shown = escaped(text, keep="\n\t") if sys.stdout.isatty() else text
     click.echo(shown, nl=newline, color=True)
 
 

@@ -41,7 +41,7 @@ class StopMatcher:
             _, start, self.stopped_by = min(found)
             self._held = ""
             return text[:start]
-        certain = min(_partial_start(text, stop) for stop in self._stops)
+        certain = certain_length(text, self._stops)
         self._held = text[certain:]
         return text[:certain]
 
@@ -51,9 +51,12 @@ class StopMatcher:
         return "" if self.stopped_by else held + self._decoder.decode(b"", final=True)
 
 
-def _partial_start(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start
+def certain_length(text: str, stops: Sequence[str]) -> int:
+    """The length of `text` without its longest end that may yet grow into one of `stops`."""
+    certain = len(text)
+    for stop in stops:
+        start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+        while start >= 0 and not stop.startswith(text[start:]):
+            start = text.find(stop[0], start + 1)
+        certain = certain if start < 0 else min(certain, start)
+    return certain

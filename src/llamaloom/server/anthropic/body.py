@@ -8,7 +8,7 @@ from pydantic import Field
 
 from llamaloom.server.anthropic.blocks import as_messages
 from llamaloom.server.anthropic.tools import Tools
-from llamaloom.server.generation.chat_fields import ChatBody
+from llamaloom.server.generation.chat_fields import ChatBody, ends_in_begun_answer
 from llamaloom.server.generation.sampling_fields import REFUSED, token_limit
 from llamaloom.server.http.bodies import Fields, check_count, check_schema
 from llamaloom.server.http.errors import unsupported
@@ -71,7 +71,6 @@ class MessagesBody(ChatBody):
                 remedy = f"A tool of the type {tool['type']!r:.60} is not offered to the model."
                 raise unsupported("tool_choice", remedy)
         messages = as_messages(self.system, self.messages, tools)
-        last = messages[-1]
         parallel = choice.disable_parallel_tool_use
         return messages, {
             **self.keywords(0),
@@ -82,7 +81,7 @@ class MessagesBody(ChatBody):
             "tools": tools.functions or None,
             "tool_choice": _CHOICES.get(choice.type) or {"name": choice.name},
             "parallel_tool_calls": None if parallel is None else not parallel,
-            "continue_final": last["role"] == "assistant" and "tool_calls" not in last,
+            "continue_final": ends_in_begun_answer(messages),
         }
 
     def _reasoning(self) -> Json:

@@ -8,7 +8,7 @@ from llamaloom.server.anthropic.body import MessagesBody
 from llamaloom.server.anthropic.writer import MessageWriter
 from llamaloom.server.context import RouteContext
 from llamaloom.server.generation.chat_fields import check_prompt, check_tools
-from llamaloom.server.generation.reply import prompt_size, reply
+from llamaloom.server.generation.reply import rendered, reply
 from llamaloom.server.http.bodies import off_loop_if_large
 from llamaloom.server.http.exchange import Exchange
 from llamaloom.server.http.wire import Json
@@ -30,8 +30,8 @@ async def count_tokens(context: RouteContext, exchange: Exchange) -> None:
     messages, keywords = await off_loop_if_large(exchange, partial(_chat, body, context))
     keywords = context.model.presets.for_chat(messages, keywords)
     with context.tokenizing.place():
-        count = await context.caller.run(partial(prompt_size, llm, messages, keywords))
-    await exchange.reply({"input_tokens": count})
+        prompt = await context.caller.run(partial(rendered, llm, messages, keywords))
+    await exchange.reply({"input_tokens": len(prompt.tokens)})
 
 
 def _chat(body: MessagesBody, context: RouteContext) -> tuple[list[Json], Json]:

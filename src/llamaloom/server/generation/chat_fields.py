@@ -53,6 +53,11 @@ class ChatBody(SamplingBody):
         return {"think": think, "reasoning_budget": budget, "template_options": variables or None}
 
 
+def ends_in_begun_answer(messages: Sequence[Json]) -> bool:
+    """Whether the last message is the assistant's text, which Anthropic and Ollama continue."""
+    return messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+
+
 def check_tools(name: str, tools: Sequence[Any], limits: Limits) -> None:
     """Refuse too many tools, or one that is too large. Those of a namespace count one by one."""
     count = 0

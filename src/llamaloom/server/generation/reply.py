@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import Any, Protocol
 
 import llamaloom as ll
-from llamaloom.chat.format import ChatConfig
+from llamaloom.chat.format import ChatConfig, Prompt
 from llamaloom.grammar.schema.convert import serialize
 from llamaloom.host import checks
 from llamaloom.server.context import RouteContext
@@ -105,14 +105,13 @@ async def even_if_cut_off(generation: Coroutine[Any, Any, ll.Result]) -> ll.Resu
         return replace(error.result, finish_reason="length")
 
 
-def prompt_size(llm: ll.AsyncLLM, messages: list[Json], keywords: Json) -> int:
-    """The tokens of a chat's prompt, whether or not it fits. No event loop may call this."""
+def rendered(llm: ll.AsyncLLM, messages: list[Json], keywords: Json) -> Prompt:
+    """A chat's prompt, whether or not it fits. No event loop may call this."""
     given = {name: value for name, value in keywords.items() if value is not None}
     config, salt = checks.parse(ChatConfig(), given), given.get("cache_salt", "")
     # The schema's text is all that a prompt shows, so its grammar is not made.
     schema = serialize(given["schema"]) if "schema" in given else None
-    prompt = llm._open._requests.chat_format.prompt(messages, config, schema, salt, llm._caller)
-    return len(prompt.tokens)
+    return llm._open._requests.chat_format.prompt(messages, config, schema, salt, llm._caller)
 
 
 def reasoning_tokens(model: ll.Model, result: ll.Result) -> int:

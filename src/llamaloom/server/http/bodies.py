@@ -51,11 +51,6 @@ class Body(Fields):
         return await off_loop_if_large(exchange, lambda: cls._checked(exchange.fields, limits))
 
     @classmethod
-    def parse(cls, raw: bytes, limits: Limits) -> Self:
-        """Check the bytes of a request."""
-        return cls._checked(load_json(raw), limits)
-
-    @classmethod
     def _checked(cls, fields: Mapping[str, Any], limits: Limits) -> Self:
         given = {name: value for name, value in fields.items() if value is not None}
         for alias, name in cls.aliases.items():

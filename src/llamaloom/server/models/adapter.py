@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 from pathlib import Path
-from typing import Any
 
 import llamaloom as ll
+from llamaloom.api.requests import Requests
+from llamaloom.engine.kv.tape import CacheKey
 from llamaloom.server.models.kinds import Kind
 from llamaloom.server.models.model import ServedModel, State
 
@@ -48,14 +49,6 @@ class _AdaptedLLM(ll.AsyncLLM):
 
     adapter: ll.Adapter
 
-    def _chat(self, messages: Any, options: Any, streaming: bool) -> Any:
-        return super()._chat(messages, {**options, "lora": self.adapter}, streaming)
-
-    def _complete(self, prompt: Any, options: Any, streaming: bool) -> Any:
-        return super()._complete(prompt, {**options, "lora": self.adapter}, streaming)
-
-    def _infill(self, around: Any, options: Any, streaming: bool) -> Any:
-        return super()._infill(around, {**options, "lora": self.adapter}, streaming)
-
-    async def score_many(self, items: Any, **options: Any) -> list[list[ll.Score]]:
-        return await super().score_many(items, **options, lora=self.adapter)
+    def _own_requests(self) -> Requests:
+        requests = super()._own_requests()
+        return requests.with_job(key=CacheKey(((self.adapter, 1.0),)))

@@ -139,7 +139,7 @@ class Catalog:
             raise ll.InputError(f"An adapter is the path of a GGUF file, not {file!r:.80}.")
         checks.path(file)
         info = read_gguf(os.path.expanduser(file))
-        if info.metadata.get("general.type") != "adapter":
+        if not info.is_adapter:
             raise ll.ModelError(f"{info.paths[0]} is not a LoRA adapter.")
         self._add(ServedAdapter(base, name, info.paths[0]))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from enum import Enum
 from typing import TypeAlias
 
@@ -33,11 +32,9 @@ ENGINES: dict[Kind, type[Engine]] = {
 
 def kind_of(info: GGUFInfo) -> Kind:
     """What the model is for, by its head and its pooling."""
-    if info.metadata.get("general.type") == "adapter" or info.architecture == "clip":
+    if info.is_adapter or info.architecture == "clip":
         raise ll.ModelError(f"{info.paths[0].name} is an adapter or a projector, not a model.")
-    pooler = info.tensor("cls.weight")
-    ranks = info.tensor("cls.output.weight") or (pooler and math.prod(pooler.shape[:-1]) == 1)
-    if ranks or info.get("pooling_type") == _RANK:
+    if info.has_classifier or info.get("pooling_type") == _RANK:
         return Kind.RERANKER
     embeds = info.get("pooling_type") in _POOLINGS or memory_kind(info) == "none"
     return Kind.EMBEDDER if embeds else Kind.GENERATOR

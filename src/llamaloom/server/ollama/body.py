@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field, PlainValidator
 from typing_extensions import Self
 
-from llamaloom.server.generation.chat_fields import ChatBody
+from llamaloom.server.generation.chat_fields import ChatBody, ends_in_begun_answer
 from llamaloom.server.generation.sampling_fields import REFUSED
 from llamaloom.server.http.bodies import TokenIds, check_count, check_schema
 from llamaloom.server.http.errors import Refusal, unsupported
@@ -83,14 +83,13 @@ class OllamaBody(ChatBody):
 
     def chat_keywords(self, messages: list[Json]) -> Json:
         """All that `chat` takes besides `messages`. A last one of the assistant's is continued."""
-        last = messages[-1]
         return {
             **self.keywords(0),
             **self.reasoning_keywords(self.reasoning_effort),
             "tools": self.tools or None,
             "tool_choice": self.tool_choice,
             "show_schema": self.show_schema,
-            "continue_final": last["role"] == "assistant" and "tool_calls" not in last,
+            "continue_final": ends_in_begun_answer(messages),
         }
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any
 
 import llamaloom as ll
 from llamaloom.chat.overflow import drop_oldest
 from llamaloom.server.context import RouteContext
 from llamaloom.server.generation.chat_fields import check_prompt
-from llamaloom.server.generation.reply import prompt_size, relay, reply
+from llamaloom.server.generation.reply import relay, rendered
 from llamaloom.server.http.bodies import check_length, off_loop_if_large
 from llamaloom.server.http.errors import Refusal, unsupported
 from llamaloom.server.http.exchange import Exchange
@@ -75,28 +76,30 @@ async def _reply(
 ) -> None:
     keywords = context.model.presets.for_chat(messages, body.chat_keywords(messages))
     with context.model.queue.place(sequences=context.llm.sequences):
-        kept = await context.caller.run(partial(_fitted, context.llm, body, messages, keywords))
+        fit = partial(_fitted, context.llm, body, messages, keywords)
+        kept, prompt = await context.caller.run(fit)
     history = kept if isinstance(body, GenerateRequest) else None
     writer = ChunkWriter(context, exchange, history, len(messages) - len(kept))
-    await reply(context, exchange, kept, keywords, writer, stream=body.stream)
+    start = partial(context.llm.stream_chat, prompt, **keywords)
+    await relay(context, exchange, start, writer, stream=body.stream)
 
 
-def _fitted(llm: ll.AsyncLLM, body: OllamaBody, messages: list[Json], keywords: Json) -> list[Json]:
-    """Refuse what the model cannot honour, and drop the oldest turns that do not fit, as Ollama."""
+def _fitted(
+    llm: ll.AsyncLLM, body: OllamaBody, messages: list[Json], keywords: Json
+) -> tuple[list[Json], Any]:
+    """Refuse what the model cannot honour, and drop the oldest turns that do not fit, as Ollama.
+
+    Also gives the prompt of what is kept, which `stream_chat` takes in place of messages.
+    """
     size = llm.context_size
     check_prompt("messages", messages, keywords, size)
     if body.think and not llm._open._requests.chat_format.reasons:
         raise unsupported("think", "This model does not reason.")
     turns = sum(message["role"] == "user" for message in messages)
-    if body.num_ctx <= size and (turns < 2 or not body.truncate):
-        return messages
-
-    def count(some: list[Json]) -> int:
-        return prompt_size(llm, some, keywords)
-
-    limit = min(size, body.num_ctx) if body.num_ctx > 0 else size
-    if (tokens := count(messages)) < limit:
-        return messages
+    prompt = rendered(llm, messages, keywords)
+    tokens, limit = len(prompt.tokens), min(size, body.num_ctx) if body.num_ctx > 0 else size
+    if tokens < limit or (body.num_ctx <= size and (turns < 2 or not body.truncate)):
+        return messages, prompt
     if body.num_ctx > size:
         raise Refusal(
             f"num_ctx is {body.num_ctx:,} and the prompt has {tokens:,} tokens, but this model is "
@@ -104,4 +107,5 @@ def _fitted(llm: ll.AsyncLLM, body: OllamaBody, messages: list[Json], keywords: 
             "num_ctx",
             code="context_length_exceeded",
         )
-    return drop_oldest(messages, count, limit - 1)
+    kept = drop_oldest(messages, lambda some: len(rendered(llm, some, keywords).tokens), limit - 1)
+    return kept, rendered(llm, kept, keywords)
