@@ -162,13 +162,23 @@ def test_with_every_thread_taken_a_known_grammar_is_served_and_others_time_out(
         assert await Call(app, {**CHAT, "regex": "familiar"}).status() == 200
         held = [Call(app, {**CHAT, "regex": f"stuck too{n}"}) for n in range(MAX_COMPILES)]
         await until(lambda: len(compilers()) == MAX_COMPILES)
+        with monkeypatch.context() as patch:
+            patch.setattr(worker, "COMPILE_SECONDS", 0.01)
+            assert await Call(app, {**CHAT, "regex": "unfamiliar"}).status() == 429
         monkeypatch.setattr("llamaloom.server.context.MAX_GRAMMAR_SECONDS", 0.01)
-        for regex, status in {"familiar": 200, "stuck too0": 400, "unfamiliar": 429}.items():
+        for regex, status in {"familiar": 200, "stuck too0": 400}.items():
             assert await Call(app, {**CHAT, "regex": regex}).status() == status
         stuck.set()
         assert {await call.status() for call in held} == {200}
 
     run(scenario)
+
+
+def test_a_tool_that_compiles_too_slowly_is_held_only_to_its_names(http, stuck, monkeypatch):
+    monkeypatch.setattr(worker, "COMPILE_SECONDS", 0.5)
+    tool = {"name": "f", "parameters": {"properties": {"a": {"enum": ["stuck value"]}}}}
+    assert http.post(CHAT["path"], json={**CHAT, "tools": [tool]}).status_code == 200
+    assert len(compilers()) == 1
 
 
 def test_a_slow_check_is_made_once_and_kept_only_for_its_request(run, monkeypatch):  # noqa: F811

@@ -86,15 +86,15 @@ class Requests:
         """Prepare on the caller's threads. A server's request holds none while a build runs."""
         caller, grammar = self.caller, None
         if caller is LOCAL:
-            step = yield Blocking(partial(prepare_here, preparing), caller=caller)
-        else:
-            deadline = time.monotonic() + caller.grammar_seconds
-            while isinstance(
-                step := (yield Blocking(partial(resume, preparing, grammar), caller=caller)), Build
-            ):
-                with building((step.key, id(step.vocabulary)), step.run, step.size) as task:
-                    grammar = yield Await(_built(task, deadline, caller.grammar_seconds))
-        return cast(PreparedRequest, step)
+            prepared = yield Blocking(partial(prepare_here, preparing), caller=caller)
+            return cast(PreparedRequest, prepared)
+        deadline = time.monotonic() + caller.grammar_seconds
+        while True:
+            step = yield Blocking(partial(resume, preparing, grammar), caller=caller)
+            if isinstance(step, PreparedRequest):
+                return step
+            with building((step.key, id(step.vocabulary)), step.run, step.size) as task:
+                grammar = yield Await(_built(task, deadline, caller.grammar_seconds))
 
     def read(self, options: Mapping[str, Any]) -> RequestConfig:
         """A call's keywords, over the `LLM`'s defaults."""

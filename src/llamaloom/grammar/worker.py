@@ -1,7 +1,7 @@
 """Runs grammar work on a few threads of its own, with a deep stack and a time limit.
 
 A compile is one call of llguidance. A build makes one whole grammar for a server's request, and
-waits for as many compiles as that takes. Each kind has its own `MAX_COMPILES` threads.
+waits for as many compiles as that takes. At most `MAX_COMPILES` of each kind work at once.
 """
 
 from __future__ import annotations
@@ -29,6 +29,9 @@ T = TypeVar("T")
 # Windows allows a stack of less than 256 MiB.
 STACK_BYTES = 255 << 20
 
+# A build runs only Python, and many may wait at once.
+_BUILD_STACK_BYTES = 16 << 20
+
 # How often a build looks whether a request still waits for it.
 _POLL_SECONDS = 0.1
 
@@ -48,12 +51,14 @@ class Task:
     started: float | None = None
     # How many want its result. At 0 it is dropped, or stopped as soon as it can be.
     waiters: int = 0
-    # A build keeps its compiles, so that it waits only once for one that is too slow.
-    compiles: ExitStack = field(default_factory=ExitStack)
+    # A build keeps its failed compiles, so that it waits only once for one that is too slow.
+    failures: ExitStack = field(default_factory=ExitStack)
+    # The slow compile that a build waits for. Meanwhile another build may take its turn.
+    awaited: Task | None = None
 
     def timed_out(self, seconds: float) -> Exception:
         """The error for one who has waited `seconds` in vain."""
-        if self.started:
+        if (self.awaited or self).started:
             return GrammarError(
                 f"The grammar did not compile within {seconds:g} seconds. Make it simpler."
             )
@@ -89,10 +94,18 @@ def compile_once(key: Hashable, work: Callable[[], T], size: int = 0, *, urgent:
     Native work cannot be stopped. So only `MAX_COMPILES` run at once, and retries share one.
     `urgent` work starts at once: it has compiled before, and a running request waits for it.
     """
+    build = _own_build()
     with ExitStack() as stack:
-        keeper = build.compiles if (build := _own_build()) else stack
-        task = keeper.enter_context(_joined(Task(key, work, size, is_build=False), urgent))
-        value: T = _wait(task)
+        task = stack.enter_context(_joined(Task(key, work, size, is_build=False), urgent))
+        try:
+            value: T = _wait(task, build)
+        except GrammarError:
+            if build:
+                build.failures.push(stack.pop_all())
+            raise
+        finally:
+            if build:
+                build.awaited = None
         return value
 
 
@@ -131,7 +144,7 @@ def _joined(new: Task, urgent: bool = False) -> Iterator[Task]:
                 _drop_if_unused(task)
 
 
-def _wait(task: Task) -> Any:
+def _wait(task: Task, build: Task | None) -> Any:
     while True:
         with suppress(Empty):
             task.result.exception(max(0, min(_POLL_SECONDS, task.deadline - time.monotonic())))
@@ -143,7 +156,11 @@ def _wait(task: Task) -> Any:
                 give_way(thread)
         if now >= task.deadline:
             raise task.timed_out(COMPILE_SECONDS)
-        check_wanted()
+        if build:
+            check_wanted()
+            with _lock:
+                build.awaited = task
+                _start_waiting(is_build=True)
     return task.result.result()
 
 
@@ -156,7 +173,7 @@ def _start_waiting(is_build: bool) -> None:
     """Smallest first. Large ones get half of the threads, so they cannot keep small ones out."""
     alike = [task for task in _tasks.values() if task.is_build == is_build]
     for task in sorted((task for task in alike if not task.started), key=lambda task: task.size):
-        running = [other.size > LARGE_SOURCE for other in alike if other.thread]
+        running = [one.size > LARGE_SOURCE for one in alike if one.thread and not one.awaited]
         crowded = task.size > LARGE_SOURCE and sum(running) >= MAX_COMPILES // 2
         if crowded or len(running) >= MAX_COMPILES:
             return
@@ -167,7 +184,7 @@ def _start(task: Task) -> None:
     def run() -> Any:
         _this_thread.task = task
         try:
-            with task.compiles:
+            with task.failures:
                 return task.work()
         finally:
             with _lock:
@@ -179,7 +196,7 @@ def _start(task: Task) -> None:
     name = "llamaloom-build" if task.is_build else "llamaloom-grammar"
     task.thread = threading.Thread(target=task.result.fulfil, args=[run], name=name, daemon=True)
     try:
-        start_with_stack(task.thread, STACK_BYTES)
+        start_with_stack(task.thread, _BUILD_STACK_BYTES if task.is_build else STACK_BYTES)
     except (RuntimeError, ValueError):
         task.thread = None
         task.result.fail(
