@@ -69,4 +69,5 @@ ONNX_BATCH_TOKENS = 1024
 OPENVINO_PROPERTIES = {"KV_CACHE_PRECISION": "f16"}
 
 # The jobs that draft by prompt lookup. On edit: no drafts 27; these 50; 7 tokens 45.
+# Extract made 0.63 records a second without, and 0.60 with 3 tokens and n-grams of up to 2.
 OPENVINO_LOOKUP = {"edit": {"num_assistant_tokens": 15, "max_ngram_size": 3}}
