@@ -11,8 +11,8 @@ def dense(tiny_paths):
     return read_gguf(tiny_paths["attention"])
 
 
-def retyped(info, part):
-    tensors = (replace(t, type="iq2_s") if part in t.name else t for t in info.tensors)
+def retyped(info, part, kind="iq2_s"):
+    tensors = (replace(t, type=kind) if part in t.name else t for t in info.tensors)
     return replace(info, tensors=tuple(tensors))
 
 
@@ -30,8 +30,9 @@ def test_weights_of_another_type_count_only_as_a_large_share(dense):
 
 def test_options_and_alibi_are_named(dense):
     assert left_to_llama_cpp(dense, "AVX2", packs=False, flash_attention=False) == [
-        "its matrices for a lone row (there is no room for a packed copy)",
+        "100% of its layers' weights (in f32)",
         "its attention (flash attention is off)",
     ]
+    assert left_to_llama_cpp(retyped(dense, "blk.", "q4_k"), "AVX2", packs=False) == []
     biased = replace(dense, metadata={**dense.metadata, "llama.attention.max_alibi_bias": 8.0})
     assert left_to_llama_cpp(biased, "AVX2") == ["its attention (it uses ALiBi)"]

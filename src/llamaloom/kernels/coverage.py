@@ -7,6 +7,7 @@ from collections import Counter
 from llamaloom.kernels.device import is_packed
 from llamaloom.models.inspection import GGUFInfo
 from llamaloom.models.layers import Layer, read_layers, setting
+from llamaloom.models.tensor_types import BY_NAME
 
 _LARGE_SHARE = 0.1
 _ALIBI = ("bloom", "jina-bert-v2", "refact")
@@ -25,13 +26,13 @@ def left_to_llama_cpp(
 
 
 def _matrices(layers: list[Layer], name: str, packs: bool) -> str | None:
-    if not packs:
-        return "its matrices for a lone row (there is no room for a packed copy)"
     tensors = (tensor for layer in layers for tensor in layer.tensors)
     matrices = [tensor for tensor in tensors if sum(size >= 32 for size in tensor.shape) > 1]
     left: Counter[str] = Counter()
     for tensor in matrices:
-        left[tensor.type] += 0 if is_packed(tensor, name) else tensor.bytes
+        # Without a packed copy, only quantized weights are ours.
+        ours = is_packed(tensor, name) and (packs or BY_NAME[tensor.type].block > 1)
+        left[tensor.type] += 0 if ours else tensor.bytes
     share = left.total() / max(sum(tensor.bytes for tensor in matrices), 1)
     types = ", ".join(kind for kind, size in left.most_common() if size)
     return f"{share:.0%} of its layers' weights (in {types})" if share >= _LARGE_SHARE else None

@@ -22,7 +22,7 @@ enum format { EACH_QUANTIZED(LISTED) EACH_FLOAT(LISTED) FORMATS };
 // blocks of PANEL output columns: first [half][column], then the words and the bytes likewise. So
 // one load gives the same word of many columns, no sum ever crosses lanes, and a packed matrix is
 // no larger than the file's.
-enum { PANEL = 32 };
+enum { PANEL = 32, MOST_BLOCK_BYTES = 256 };
 
 // Where a run of them starts in the file's block, in bytes, and how many it has.
 struct run {
@@ -124,6 +124,14 @@ INLINE bool is_quantized(enum format format) { return LAYOUTS[format].low_bits; 
 #else
 #define SIGNED_CODES 0
 #endif
+
+// The bits that turn a word of Q8_0's signed codes into unsigned ones, where the loops need those.
+INLINE uint32_t sign_flips(enum format format) {
+    return format == Q8_0 && !SIGNED_CODES ? 0x80808080 : 0;
+}
+
+// Whether the first word has a fifth bit for each code, which packing puts in another order.
+INLINE bool has_fifth_bits(enum format format) { return format == Q5_0 || format == Q5_1; }
 
 // What the loops take off each code in integers.
 INLINE int integer_offset(enum format format) {

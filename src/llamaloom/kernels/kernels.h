@@ -188,12 +188,18 @@ struct kernels {
     // The queries that `attend_shared` takes through a cell at once, and the least head size.
     int query_tile, lanes;
 
+    // Makes a panel of PANEL rows as a file has them, of which `rows` exist.
+    void (*pack[FORMATS])(uint8_t *panel, const uint8_t *plain, size_t row_bytes, int rows);
     // Writes one row's part of a chunk's groups, for weights with that `integer_offset`.
     struct rounding (*quantize)(const float *x, int64_t depth, int offset, struct group *groups,
                                 int row, int rows);
     // Fills each row's outputs from column `begin`, a panel's first, to `end`.
     void (*multiply[FORMATS])(const uint8_t *weights, const struct chunk *, int64_t begin,
                               int64_t end);
+    // Likewise for a chunk of one row, and quantized weights as a file has them. `end` is a
+    // panel's first column too.
+    void (*multiply_plain[FORMATS])(const uint8_t *weights, const struct chunk *, int64_t begin,
+                                    int64_t end);
     // Only where fixed point is faster than floats. The first rounds one segment, and says whether
     // that kept enough of it. The second is as `multiply[F16]`.
     bool (*round_to_fixed)(const float *x, int size, int16_t *out, float *unit);

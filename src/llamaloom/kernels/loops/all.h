@@ -10,6 +10,10 @@
 
 #include "multiply_floats.h"
 
+#include "pack.h"
+
+#include "multiply_plain.h"
+
 #if SHORT_PRODUCTS
 #include "multiply_fixed.h"
 #endif
@@ -69,13 +73,29 @@ INLINE void multiply(enum format format, panel_loop *loop, const uint8_t *weight
         multiply(format, loop, weights, chunk, begin, end);                                        \
     }
 
+#define PLAIN_MULTIPLIER(format)                                                                   \
+    static void multiply_plain_##format(const uint8_t *weights, const struct chunk *chunk,         \
+                                        int64_t begin, int64_t end) {                              \
+        multiply_plain(format, weights, chunk, begin, end);                                        \
+    }
+
+#define PACKER(format)                                                                             \
+    static void pack_##format(uint8_t *panel, const uint8_t *plain, size_t row_bytes, int rows) {  \
+        pack(format, panel, plain, row_bytes, rows);                                               \
+    }
+
 #define BYTE_MULTIPLIER(format) MULTIPLIER(format, multiply_bytes)
 #define FLOAT_MULTIPLIER(format) MULTIPLIER(format, multiply_floats)
 #define MULTIPLIER_NAME(format) multiply_##format,
+#define PLAIN_MULTIPLIER_NAME(format) multiply_plain_##format,
+#define PACKER_NAME(format) pack_##format,
 #define MAP_NAME(name) map_##name,
 
 EACH_QUANTIZED(BYTE_MULTIPLIER)
 EACH_FLOAT(FLOAT_MULTIPLIER)
+EACH_QUANTIZED(PLAIN_MULTIPLIER)
+EACH_QUANTIZED(PACKER)
+EACH_FLOAT(PACKER)
 
 static size_t attention_scratch(const struct attention *a, int rows) {
     return MAX(shared_scratch(a, rows), own_scratch(a)) * sizeof(float);
@@ -84,8 +104,10 @@ static size_t attention_scratch(const struct attention *a, int rows) {
 const struct kernels KERNELS = {
     .query_tile = QUERY_TILE,
     .lanes = LANES,
+    .pack = {EACH_QUANTIZED(PACKER_NAME) EACH_FLOAT(PACKER_NAME)},
     .quantize = quantize,
     .multiply = {EACH_QUANTIZED(MULTIPLIER_NAME) EACH_FLOAT(MULTIPLIER_NAME)},
+    .multiply_plain = {EACH_QUANTIZED(PLAIN_MULTIPLIER_NAME)},
 #if SHORT_PRODUCTS
     .round_to_fixed = round_to_fixed,
     .multiply_fixed = multiply_fixed,

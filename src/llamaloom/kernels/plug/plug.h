@@ -55,10 +55,9 @@ struct loom {
 
 void start_device(struct loom *);
 
-// ---- pack.c
+// ---- plain_rows.c
 
-// Between PANEL rows as a file has them, of which `rows` exist, and a panel.
-void pack_panel(enum format, uint8_t *panel, const uint8_t *plain, size_t row_bytes, int rows);
+// Writes one row of a panel as the file had it.
 void unpack_row(enum format, uint8_t *plain, const uint8_t *panel, size_t row_bytes, int row);
 
 // ---- weights.c
@@ -255,12 +254,6 @@ bool can_rotate(const struct tensor *node);
 void add_rotation(struct program *, const struct tensor *node);
 // False, and no change, if the node is not one of ours.
 bool add_row_op(struct program *, const struct tensor *node);
-
-// ---- lone_row.c, which only x86 has
-
-// `scratch` has room for a panel.
-void multiply_lone_row(float *out, const uint8_t *weights, int64_t columns, const float *x,
-                       int64_t depth, void *scratch);
 
 // ---- readers.c, convolution.c and delta_net.c
 

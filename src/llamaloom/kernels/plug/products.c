@@ -23,24 +23,14 @@ enum { NO_EXPERT = -1 };
 
 static bool has_experts(const struct tensor *node) { return node->op == OP_MUL_MAT_ID; }
 
-static bool takes_lone_rows(const struct tensor *w) {
-#ifdef __x86_64__
-    return w->type == TYPE_MXFP4 && !is_packed(w);
-#else
-    return false;
-#endif
-}
-
-// Packing a matrix for one product pays only if it is quantized, and has several rows to multiply.
-static bool takes_plain(const struct tensor *node) {
-    const struct tensor *w = node->src[0];
-    return is_plain_matrix(w) && is_quantized(format_of(w)) &&
-           (row_count(node) >= 2 * w->ne[2] || takes_lone_rows(w));
+// Packing a matrix for one product pays only if it is quantized.
+static bool takes_plain(const struct tensor *w) {
+    return is_plain_matrix(w) && is_quantized(format_of(w));
 }
 
 bool can_multiply(const struct tensor *node) {
     const struct tensor *w = node->src[0], *x = node->src[1];
-    return (node->op == OP_MUL_MAT || has_experts(node)) && (is_packed(w) || takes_plain(node)) &&
+    return (node->op == OP_MUL_MAT || has_experts(node)) && (is_packed(w) || takes_plain(w)) &&
            lies_on_panels(w) && w->ne[3] == 1 && (w->ne[2] == 1 || x->ne[3] == 1) &&
            x->type == TYPE_F32 && x->nb[0] == sizeof(float) && node->type == TYPE_F32;
 }
@@ -161,16 +151,15 @@ static void multiply_plain(const struct task *task, const uint8_t *weights, stru
                            int64_t first, int64_t last, uint8_t *panel) {
     const struct tensor *w = task->node->src[0];
     const enum format format = format_of(w);
-    if (chunk->rows == 1 && takes_lone_rows(w)) {
-        multiply_lone_row(chunk->out[0] + first, weights + first * w->nb[1], last - first,
-                          chunk->in[0], chunk->depth, panel);
-        return;
+    if (chunk->rows == 1) {
+        task->kernels->multiply_plain[format](weights, chunk, first, last / PANEL * PANEL);
+        first = last / PANEL * PANEL;
     }
     for (int64_t column = first, moved = 0; column < last; moved = column, column += PANEL) {
         const int columns = MIN(PANEL, last - column);
         for (int row = 0; row < chunk->rows; row++)
             chunk->out[row] += column - moved;
-        pack_panel(format, panel, weights + column * w->nb[1], w->nb[1], columns);
+        task->kernels->pack[format](panel, weights + column * w->nb[1], w->nb[1], columns);
         task->kernels->multiply[format](panel, chunk, 0, columns);
     }
 }

@@ -65,13 +65,14 @@ struct packing {
 // The packed copy replaces the file's pages, which would otherwise count against the process too.
 static void pack_rows(void *argument) {
     const struct packing *p = argument;
+    const struct loom *loom = p->tensor->buffer->buft->context;
     const size_t row_bytes = p->tensor->nb[1];
     const uint8_t *kept = p->plain + p->begin * row_bytes;
     for (int64_t row = p->begin; row < p->end; row += PANEL) {
         const int rows = MIN(PANEL, p->end - row);
         const uint8_t *plain = p->plain + row * row_bytes, *end = plain + rows * row_bytes;
-        pack_panel(format_of(p->tensor), (uint8_t *)p->tensor->data + row * row_bytes, plain,
-                   row_bytes, rows);
+        loom->kernels->pack[format_of(p->tensor)]((uint8_t *)p->tensor->data + row * row_bytes,
+                                                  plain, row_bytes, rows);
         if (p->mapped && (end - kept >= PIECE_BYTES || row + rows == p->end)) {
             drop_pages(kept, end);
             kept = end;
@@ -93,7 +94,7 @@ static void pack_tensor(const struct tensor *t, const uint8_t *plain, int thread
 // Copies bytes as the file had them, counted from the start of the root tensor.
 static void read_plain(const struct tensor *root, uint8_t *out, size_t offset, size_t size) {
     const size_t row_bytes = root->nb[1], bytes = block_bytes(format_of(root));
-    uint8_t block[256];
+    uint8_t block[MOST_BLOCK_BYTES];
     for (size_t at = offset, taken; at < offset + size; at += taken, out += taken) {
         const size_t row = at / row_bytes, within = at % row_bytes % bytes;
         const size_t start = row / PANEL * PANEL * row_bytes + (at % row_bytes - within) * PANEL;

@@ -42,6 +42,18 @@ INLINE words look_up(words table, words indices) {
     return (words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }
 
+// Each 16 bytes of the vector come from a place of their own, `apart` bytes behind the last.
+INLINE words load_quads(const uint8_t *from, size_t apart) {
+    const __m256i low = _mm256_castsi128_si256(_mm_loadu_si128((const void *)from));
+    return (words)_mm256_inserti128_si256(low, _mm_loadu_si128((const void *)(from + apart)), 1);
+}
+
+// In each 16 bytes, the two lower or `upper` words of `a` and `b` in turn.
+INLINE words interleaved(words a, words b, bool upper) {
+    return (words)(upper ? _mm256_unpackhi_epi32((__m256i)a, (__m256i)b)
+                         : _mm256_unpacklo_epi32((__m256i)a, (__m256i)b));
+}
+
 #if DOT_PRODUCTS
 // Sums of products of unsigned and signed bytes: one for each 32 bits.
 typedef words byte_sums;

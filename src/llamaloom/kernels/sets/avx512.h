@@ -39,6 +39,18 @@ INLINE words look_up(words table, words indices) {
     return (words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 }
 
+INLINE words load_quads(const uint8_t *from, size_t apart) {
+    __m512i x = _mm512_castsi128_si512(_mm_loadu_si128((const void *)from));
+    x = _mm512_inserti32x4(x, _mm_loadu_si128((const void *)(from + apart)), 1);
+    x = _mm512_inserti32x4(x, _mm_loadu_si128((const void *)(from + 2 * apart)), 2);
+    return (words)_mm512_inserti32x4(x, _mm_loadu_si128((const void *)(from + 3 * apart)), 3);
+}
+
+INLINE words interleaved(words a, words b, bool upper) {
+    return (words)(upper ? _mm512_unpackhi_epi32((__m512i)a, (__m512i)b)
+                         : _mm512_unpacklo_epi32((__m512i)a, (__m512i)b));
+}
+
 #if DOT_PRODUCTS
 typedef words byte_sums;
 

@@ -26,6 +26,12 @@ INLINE words look_up(words table, words indices) {
     return (words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
 }
 
+INLINE words load_quads(const uint8_t *from, size_t apart) { return load_words(from); }
+
+INLINE words interleaved(words a, words b, bool upper) {
+    return upper ? vzip2q_u32(a, b) : vzip1q_u32(a, b);
+}
+
 INLINE words first_word(const void *from) {
     words x;
     __asm__("ldr %s0, %1" : "=w"(x) : "m"(*(const uint8_t (*)[4])from));
