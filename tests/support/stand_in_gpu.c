@@ -3,6 +3,7 @@
 
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "ggml-backend-impl.h"
 #include "ggml-cpu.h"
@@ -125,6 +126,15 @@ static size_t device_count(ggml_backend_reg_t self) { return 1; }
 
 static ggml_backend_dev_t device_at(ggml_backend_reg_t self, size_t index) { return &device; }
 
+static void set_threads(ggml_backend_t self, int threads) {
+    ggml_backend_cpu_set_n_threads(self->context, threads);
+}
+
+// llama.cpp gives each backend that has this function the threads of the context.
+static void *function_named(ggml_backend_reg_t self, const char *name) {
+    return strcmp(name, "ggml_backend_set_n_threads") ? NULL : set_threads;
+}
+
 void stand_in_unplug(void) { ggml_backend_unload(&registry); }
 
 void stand_in_plug(void) {
@@ -154,6 +164,7 @@ void stand_in_plug(void) {
         .get_name = registry_name,
         .get_device_count = device_count,
         .get_device = device_at,
+        .get_proc_address = function_named,
     };
     ggml_backend_register(&registry);
 }
