@@ -12,6 +12,7 @@ from llamaloom.models.inspection import read_gguf
 from llamaloom.models.memory import estimate
 from llamaloom.native.model import NativeModel
 from tests.kernels.architectures import generator
+from tests.native import head_architectures as heads
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The generator links only there.")
 
@@ -45,6 +46,26 @@ def test_requests_behind_one_prefix_equal_solo_runs(generated, name):
             alone = [p.logprob for p in solo.complete(prompt, **options).logprobs]
             for row in together:
                 assert [p.logprob for p in row.logprobs] == pytest.approx(alone, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen4exp", "step35"])
+def test_a_head_that_cannot_share_cells_or_has_several_layers_drafts(tmp_path, name):
+    assert heads.head_error(name, heads.generated(name, tmp_path)) <= heads.LIMIT
+
+
+def test_a_head_with_scales_does_not_keep_a_model_from_opening_without_it(tmp_path, caplog):
+    path = heads.with_head("step35", heads.generated("step35", tmp_path))
+    with ll.LLM(path, threads=1, speculate=False) as llm:
+        assert llm.complete(tokens(5, 0), max_tokens=3, ignore_eos=True).drafts.proposed == 0
+    assert "without its draft head" not in caplog.text
+
+
+def test_a_model_with_lists_by_layer_loads_without_its_broken_head(tmp_path, caplog):
+    path = heads.with_head("bailingmoe3", heads.generated("bailingmoe3", tmp_path))
+    path.write_bytes(path.read_bytes().replace(b"blk.2.ffn_norm", b"blk.2.ffn_nowt"))
+    with ll.LLM(path, threads=1) as llm:
+        assert len(llm.complete(tokens(5, 0), max_tokens=3, ignore_eos=True).tokens) == 3
+    assert "without its draft head" in caplog.text
 
 
 def test_a_fork_of_deepseek4_outlives_its_source(generated):

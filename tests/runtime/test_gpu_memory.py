@@ -88,6 +88,24 @@ def test_an_image_is_read_however_little_room_the_model_leaves(gpu, tmp_path, ca
     assert (on_cpu[0], on_cpu[-1]) == (False, True)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_projector_takes_about_what_is_planned_for_it(gpu, tmp_path, family):
+    with ll.LLM(write_pair(tmp_path, family), threads=1) as llm:
+        before = used()
+        assert llm._requests.runtime.vision.available()
+        assert 0.6 < (used() - before) / llm.model._weights.placement.projector_vram <= 1
+
+
+def test_a_full_pool_leaves_room_for_the_projector_beside_the_model(gpu, tmp_path, caplog):
+    path = write_pair(tmp_path, "m-rope")
+    gpu(24 * MIB)
+    with ll.LLM(path, threads=1, context_size=(256, 1 << 20)) as llm:
+        runtime = llm._requests.runtime
+        assert runtime.backend.grow(runtime.params.pool_size)
+        assert len(look(llm, picture())) == 4
+    assert "encoded on the CPU" not in caplog.text
+
+
 def test_an_image_that_outgrows_the_projectors_buffers_moves_it_to_the_cpu(gpu, tmp_path, caplog):
     path, large = write_pair(tmp_path, "m-rope"), picture(size=(400, 400))
     with ll.LLM(path, threads=1) as llm:

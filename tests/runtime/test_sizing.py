@@ -67,7 +67,7 @@ def test_layers_leave_room_for_the_slots_that_will_be_made(gpu, tiny_paths, sequ
             assert llm.context_size == 4096
             assert taken(llm).vram <= size
     assert len(layers) > 1
-    assert not caplog.records
+    assert "Memory has room" not in caplog.text
 
 
 def test_experts_leave_the_gpu_before_layers_do(tiny_paths):
@@ -85,6 +85,23 @@ def test_experts_leave_the_gpu_before_layers_do(tiny_paths):
     assert place(info, config, 1 << 40) == Placement(info, 3, 0)
     assert [just_under(info, 3, experts) for experts in range(3)] == [(3, 1), (3, 2), (2, 2)]
     assert just_under(dense, 3, 0) == (2, 0)
+
+
+def test_layers_make_way_only_for_a_projector_that_was_named(tiny_paths):
+    info, found = read_gguf(tiny_paths["attention"]), LoadConfig()
+    named = replace(found, context=replace(found.context, projector="mmproj.gguf"))
+    every, projector = Placement(info, 3), 1 << 30
+    need = every.need(every.params(found.context), 4096).vram
+
+    def planned(config, budget):
+        placement = place(info, config, int(budget / GPU_HEADROOM), projector=projector)
+        return placement.gpu_layers, placement.projector_vram
+
+    assert planned(found, need + projector + 2) == (3, projector)
+    assert planned(found, need + projector - 2) == (3, 0)
+    assert planned(named, need + projector - 2) == (2, projector)
+    assert planned(replace(named, gpu_layers=-1), need + projector - 2) == (3, 0)
+    assert planned(named, projector) == (3, 0)
 
 
 @pytest.mark.cpu

@@ -28,17 +28,27 @@ EAGLE = "eagle3"
 ASSISTANT = "gemma4-assistant"
 # The graphs of these heads leave a state for every row, whatever they are asked for.
 EVERY_ROW = (
-    *("cohere2moe", "deepseek2", "deepseek32", "glm-dsa", "glm4moe", "hy_v3", "mellum"),
-    *("qwen35", "qwen35moe"),
+    *("bailingmoe3", "cohere2moe", "deepseek2", "deepseek32", "glm-dsa", "glm4moe", "hy_v3"),
+    *("mellum", "qwen35", "qwen35moe", "xing4_0"),
 )
+# The slots of these heads cannot rewind while they share cells.
+UNSHARED = ("glm5-next", "qwen4exp")
+# These heads have a layer for each token of a draft. Here the first layer makes all the tokens.
+CHAINED = ("mimo2", "step35")
 # llama.cpp aborts if it is asked for a head, or for hidden states, that an architecture lacks. So
 # these lists have only what tests/native/head_architectures.py runs.
-MTP_MODELS = (*EVERY_ROW, "qwen3next")
+MTP_MODELS = (*EVERY_ROW, *UNSHARED, *CHAINED, "deepseek4", "nemotron_h_moe", "qwen3next")
 LAST_STATE_MODELS = (*MTP_MODELS, "gemma4", "gpt-oss", "nemotron_h")
 EAGLE_MODELS = (
     *("gemma4", "gpt-oss", "granite", "lfm2", "llama", "minimax-m2", "nemotron_h"),
     *("qwen3", "qwen35", "qwen35moe", "qwen3moe", "qwen3next", "qwen3vl"),
 )
+# llama.cpp loads a head without these, and then aborts.
+_NEEDED = {
+    "mellum": ("nextn.shared_head_norm",),
+    "mimo2": ("attn_qkv", "ffn_gate", "ffn_up", "ffn_down"),
+    "step35": ("ffn_gate", "ffn_up", "ffn_down"),
+}
 _MTP_FILE = re.compile(r"(.*/)?mtp[._/-]", re.IGNORECASE)
 
 _logger = logging.getLogger("llamaloom")
@@ -46,8 +56,7 @@ _logger = logging.getLogger("llamaloom")
 
 def holds_head(info: GGUFInfo) -> bool:
     """Whether the file has the layers of a head, with a model or without."""
-    first = setting(info, "block_count") - setting(info, "nextn_predict_layers")
-    projection = info.tensor(f"blk.{first}.nextn.eh_proj.weight")
+    projection = info.tensor(f"blk.{_depth(info)}.nextn.eh_proj.weight")
     return info.architecture in (EAGLE, ASSISTANT) or bool(projection)
 
 
@@ -55,6 +64,19 @@ def is_head(info: GGUFInfo) -> bool:
     """Whether the file has a head and no model."""
     alone = not any(tensor.name.startswith("blk.0.") for tensor in info.tensors)
     return info.architecture in (EAGLE, ASSISTANT) or (alone and holds_head(info))
+
+
+def head_layers(model: GGUFInfo) -> range:
+    """The layers of the model's own MTP head, which come behind its others."""
+    return range(_depth(model), setting(model, "block_count"))
+
+
+def blames_head(model: GGUFInfo, error: ModelError) -> bool:
+    """Whether llama.cpp may have refused the model for its head. It names no surplus tensor."""
+    prefixes = tuple(f"blk.{layer}." for layer in head_layers(model))
+    if is_head(model) or not any(tensor.name.startswith(prefixes) for tensor in model.tensors):
+        return False
+    return any(sign in str(error) for sign in (*prefixes, "wrong number of tensors"))
 
 
 def check_fit(head: GGUFInfo, model: GGUFInfo) -> None:
@@ -68,6 +90,8 @@ def check_fit(head: GGUFInfo, model: GGUFInfo) -> None:
 
 def state_width(info: GGUFInfo) -> int:
     """The numbers in a hidden state."""
+    if info.architecture in ("deepseek4", "qwen4exp"):
+        return setting(info, "embedding_length") * setting(info, "hyper_connection.count")
     return setting(info, "embedding_length_out") or setting(info, "embedding_length")
 
 
@@ -155,12 +179,15 @@ def _mismatch(head: GGUFInfo, model: GGUFInfo) -> str | None:
 
 
 def _mtp_fault(head: GGUFInfo, model: GGUFInfo) -> str | None:
-    if (count := setting(head, "nextn_predict_layers")) != 1:
+    kind, layer = head.architecture, _depth(head)
+    if (count := setting(head, "nextn_predict_layers")) != 1 and kind not in CHAINED:
         return f"it has {count} layers, not 1"
-    if head.architecture == "deepseek2" and not setting(head, "attention.key_length_mla"):
+    if kind in ("deepseek2", "xing4_0") and not setting(head, "attention.key_length_mla"):
         return "it was converted without latent attention"
-    parts = ["eh_proj", "enorm", "hnorm", *["shared_head_norm"] * (head.architecture == "mellum")]
-    names = (f"blk.{_depth(head)}.nextn.{part}.weight" for part in parts)
+    if kind == "deepseek4" and setting(head, "attention.compress_ratios", layer):
+        return "its attention is compressed"
+    parts = ("nextn.eh_proj", "nextn.enorm", "nextn.hnorm", *_NEEDED.get(kind, ()))
+    names = (f"blk.{layer}.{part}.weight" for part in parts)
     return next((f"it lacks {name}" for name in names if not head.tensor(name)), None)
 
 

@@ -32,6 +32,8 @@ _BYTES_PER_MERGE = 110
 _BYTES_PER_CONTEXT = 1 << 19
 _BYTES_PER_CELL = 100
 _BYTES_PER_TENSOR = 12_000
+# The largest image for which a projector that takes any size makes its first buffers.
+_WARM_UP_PATCHES = 92 * 92
 
 
 @dataclass(frozen=True)
@@ -153,6 +155,18 @@ def estimate(
         return MemoryEstimate(0, 0, ram, vram)
     cached = sum(tensor.bytes for tensor in matrices if tensor.type in twice)
     return MemoryEstimate(model_ram + _vocabulary(info), model_vram, ram, vram, cached)
+
+
+def projector_bytes(info: GGUFInfo) -> int:
+    """The weights of a projector, and the buffers that it takes on a GPU as it loads."""
+    side, patch, width, hidden = (
+        setting(info, f"vision.{key}")
+        for key in ("image_size", "patch_size", "embedding_length", "feed_forward_length")
+    )
+    any_size = "qwen" in str(info.get("projector_type")) or info.get("vision.spatial_merge_size")
+    patches = _WARM_UP_PATCHES if any_size else (side // max(patch, 1)) ** 2
+    hidden *= 3 if info.tensor("v.blk.0.ffn_gate.weight") else 1
+    return info.size + patches * (4 * width + hidden + 2 * 3 * patch**2) * _FLOAT
 
 
 def dominant_type(info: GGUFInfo) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -34,7 +34,10 @@ class _Override(ctypes.Structure):
 
 
 class NativeModel:
-    """Weights and vocabulary. Whatever uses `handle` retains it for as long as it does."""
+    """Weights and vocabulary. Whatever uses `handle` retains it for as long as it does.
+
+    `counts` take the place of the file's own values for those keys.
+    """
 
     def __init__(
         self,
@@ -51,6 +54,7 @@ class NativeModel:
         cpu_experts: int = 0,
         kernels: bool = True,
         head: bool = False,
+        counts: Mapping[str, int] | None = None,
         info: GGUFInfo | None = None,
         on_progress: Callable[[float], object] | None = None,
     ) -> None:
@@ -59,6 +63,7 @@ class NativeModel:
         params.vocab_only = vocab_only
         params.n_gpu_layers = gpu_layers
         params.load_mtp = head
+        params.kv_overrides = metadata = _metadata(api, counts or {})
         params.load_mode = int(mmap) + 2 * int(mlock)
         # The other modes need a device.
         params.split_mode = SPLIT_MODES.index(split_mode if uses_gpu else "layer")
@@ -88,7 +93,7 @@ class NativeModel:
         self.packed_bytes = self.device.loaded() if self.device else 0
 
         # llama.cpp keeps pointers to these, so they live as long as the model.
-        def free(model: int, _kept: object = (split, overrides, self.device)) -> None:
+        def free(model: int, _kept: object = (split, overrides, metadata, self.device)) -> None:
             api.llama_model_free(model)
 
         self.handle = Handle(pointer, free, "model")
@@ -169,6 +174,13 @@ def _tensor_split(shares: Sequence[float], devices: int) -> Any:
     if len(shares) > devices:
         raise InputError(f"tensor_split has {len(shares)} shares; the limit is {devices}.")
     return (ctypes.c_float * devices)(*shares)
+
+
+def _metadata(api: Any, counts: Mapping[str, int]) -> Any:
+    overrides = (api.llama_model_kv_override * (len(counts) + 1))()
+    for override, (key, count) in zip(overrides, counts.items(), strict=False):
+        override.key, override.value.val_i64 = key.encode(), count
+    return overrides
 
 
 def _experts_on_cpu(layers: int) -> Any:

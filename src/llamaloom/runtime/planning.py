@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 from llamaloom.engine.profile import CPU, GPU, Profile
 from llamaloom.engine.speculation.draft_head import BACKLOG, KEPT
 from llamaloom.host.reservations import available_ram
 from llamaloom.kernels.choice import installed
-from llamaloom.models.draft_heads import ASSISTANT, EAGLE, state_width, tapped_layers
+from llamaloom.models.draft_heads import ASSISTANT, EAGLE, UNSHARED, state_width, tapped_layers
 from llamaloom.models.fitting import fit_gpu_layers
 from llamaloom.models.inspection import GGUFInfo
 from llamaloom.models.layers import OWN_CACHES, ROLLS_BACK, memory_kind, read_layers, setting
@@ -47,6 +47,8 @@ class Placement:
     uses_gpu: bool = True
     # The header of the file that holds its draft head, which may be `gguf` itself.
     head: GGUFInfo | None = None
+    # The VRAM that its contexts leave free for a projector.
+    projector_vram: int = 0
 
     @property
     def profile(self) -> Profile:
@@ -143,6 +145,7 @@ class Placement:
             value_type=params.value_type,
             full_window=params.full_window,
             vulkan=params.vulkan,
+            own_caches=kind in UNSHARED,
         )
 
     def head_need(self, params: ContextParams, cells: int) -> MemoryEstimate:
@@ -177,29 +180,45 @@ class Placement:
         )
 
 
-def place(gguf: GGUFInfo, config: LoadConfig, vram: int, head: GGUFInfo | None = None) -> Placement:
-    """Where the weights go, on GPUs with `vram` bytes free.
+def place(
+    gguf: GGUFInfo, config: LoadConfig, vram: int, head: GGUFInfo | None = None, projector: int = 0
+) -> Placement:
+    """Where the weights go, on GPUs with `vram` bytes free. A projector would take `projector`.
 
-    A step reads few of a layer's experts, so they leave the GPU before whole layers do. A GPU that
-    holds no layer and has no room for a batch either is left alone.
+    Layers make way only for a projector that the user named, since another may never be used.
     """
-    blocks, context = setting(gguf, "block_count"), config.context
-    every, experts = blocks + 1, blocks if config.cpu_experts else 0
-    if asked := config.gpu_layers:
-        return Placement(gguf, every if asked < 0 else min(asked, every), experts, head=head)
-    if asked is None and gguf.size > vram and shares_ram() and gguf.size > available_ram():
+    context, budget = config.context, int(vram * GPU_HEADROOM)
+    too_large = gguf.size > vram and shares_ram() and gguf.size > available_ram()
+    if config.gpu_layers is None and too_large:
         # Only the CPU can compute on weights that are mapped, and so need not fit.
         return Placement(gguf, uses_gpu=False, head=head)
-    params, budget = Placement(gguf, every).params(context), int(vram * GPU_HEADROOM)
+    params = Placement(gguf, setting(gguf, "block_count") + 1).params(context)
     cells = context.pool_size or max(USEFUL_CONTEXT, (context.context_size or (0,))[0])
 
     def need(layers: int, experts: int) -> MemoryEstimate:
         return Placement(gguf, layers, experts, head=head).need(params, cells)
 
+    layers, experts = _spread(gguf, config, need, budget - projector * bool(context.projector))
+    if not layers or need(layers, experts).vram + projector > budget:
+        (layers, experts), projector = _spread(gguf, config, need, budget), 0
+    if layers:
+        return Placement(gguf, layers, experts, head=head, projector_vram=projector)
+    # A GPU that holds no layer and has no room for a batch either is left alone.
+    return Placement(gguf, uses_gpu=need(0, 0).vram <= budget, head=head)
+
+
+def _spread(
+    gguf: GGUFInfo, config: LoadConfig, need: Callable[[int, int], MemoryEstimate], budget: int
+) -> tuple[int, int]:
+    """The layers on the GPU, and those whose experts stay in RAM.
+
+    A step reads few of a layer's experts, so they leave the GPU before whole layers do.
+    """
+    blocks = setting(gguf, "block_count")
+    every, experts = blocks + 1, blocks if config.cpu_experts else 0
+    if (asked := config.gpu_layers) is not None:
+        return every if asked < 0 else min(asked, every), experts
     if need(every, blocks).model_vram < need(every, 0).model_vram:
         fitting = (count for count in range(experts, blocks) if need(every, count).vram <= budget)
         experts = next(fitting, blocks)
-    layers = 0 if asked == 0 else fit_gpu_layers(gguf, partial(need, experts=experts), vram=budget)
-    if layers:
-        return Placement(gguf, layers, experts, head=head)
-    return Placement(gguf, uses_gpu=need(0, 0).vram <= budget, head=head)
+    return fit_gpu_layers(gguf, lambda layers: need(layers, experts), vram=budget), experts

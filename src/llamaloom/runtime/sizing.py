@@ -139,7 +139,8 @@ def _spare(weights: Weights, model_ram: int) -> tuple[int, int]:
     """The RAM and VRAM to plan on. Mapped weights still count as available, and others do not."""
     mapped = weights.placement.maps(weights.config)
     ram = available_ram() - (model_ram - weights.native.packed_bytes if mapped else 0)
-    return int(ram * HEADROOM), int(available_vram(free_vram()) * GPU_HEADROOM)
+    vram = int(available_vram(free_vram()) * GPU_HEADROOM) - weights.placement.projector_vram
+    return int(ram * HEADROOM), max(vram, 0)
 
 
 def _check_generates(weights: Weights) -> None:

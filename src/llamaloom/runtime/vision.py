@@ -128,7 +128,7 @@ class Vision:
         if weights.placement.gpu_layers and not gpu:
             _logger.warning(
                 "The GPU has no room for %s, so images are encoded on the CPU, which is slower. "
-                "To make room, lower pool_size or gpu_layers.",
+                "To make room, name it as the projector, or lower pool_size or gpu_layers.",
                 path.name,
             )
         with reserve_memory(

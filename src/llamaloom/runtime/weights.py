@@ -8,20 +8,29 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import MappingProxyType
 from typing import Any
 
 from llamaloom.errors import InsufficientMemoryError, ModelError
 from llamaloom.host.reservations import available_vram
 from llamaloom.kernels.coverage import left_to_llama_cpp
-from llamaloom.models.draft_heads import is_head, own_head, warn_of_unused_head
+from llamaloom.models.draft_heads import (
+    blames_head,
+    head_layers,
+    is_head,
+    own_head,
+    warn_of_unused_head,
+)
 from llamaloom.models.inspection import GGUFInfo, read_gguf
 from llamaloom.models.layers import memory_kind
-from llamaloom.models.memory import estimate
+from llamaloom.models.memory import estimate, projector_bytes
 from llamaloom.models.preflight import check_loadable
 from llamaloom.models.progress import Progress
+from llamaloom.models.projectors import find_projector
 from llamaloom.native.devices import free_vram, gpus, missing_backend, reserve_memory
 from llamaloom.native.model import NativeModel
+from llamaloom.native.quantize import copy_without_layers
 from llamaloom.runtime.adapters import AdapterStore
 from llamaloom.runtime.config import ContextConfig, LoadConfig
 from llamaloom.runtime.planning import Placement, place
@@ -60,14 +69,12 @@ class Weights:
         head = own_head(self.source, gguf, config.on_progress) if wanted else None
         self.placement = Placement(gguf, uses_gpu=False, head=head)
         if gpus() and not config.vocab_only:
-            self.placement = place(gguf, config, available_vram(free_vram()), head)
+            projector = _projector_bytes(gguf, config)
+            self.placement = place(gguf, config, available_vram(free_vram()), head, projector)
         elif config.gpu_layers != 0 and not config.vocab_only:
             _warn_of_unused_gpu()
         self.head: Weights | None = None
-        if head is gguf:
-            self.native = native = self._load_with_head()
-        else:
-            self.native = native = _load(self.placement, config, head=is_head(gguf))
+        self.native = native = self._load_native(head=head is gguf or is_head(gguf))
         self.adapters = AdapterStore(native, gguf, config.on_progress)
         self.vocabulary = words = native.vocabulary
         listed = gguf.metadata.get("llamaloom.end_token_ids", ())
@@ -87,7 +94,7 @@ class Weights:
                 chat_template=template if isinstance(template, str) else None,
                 metadata=MappingProxyType(dict(gguf.metadata)),
             )
-            if head and head is not gguf:
+            if (head := self.placement.head) and head is not gguf:
                 self._open_head(head)
         except BaseException:
             self.close()
@@ -115,13 +122,33 @@ class Weights:
         layers = self.config.gpu_layers if self.config.gpu_layers in (0, -1) else None
         return replace(self.config, gpu_layers=layers, context=context, **changes)
 
-    def _load_with_head(self) -> NativeModel:
+    def _load_native(self, *, head: bool) -> NativeModel:
         try:
-            return _load(self.placement, self.config, head=True)
+            return _load(self.placement, self.config, head=head)
         except ModelError as error:
-            native = _load(self.placement, self.config, head=False)
-            self._do_without_head(error)
-            return native
+            if not blames_head(self.gguf, error):
+                raise
+            # Unless llama.cpp loads a head, it takes that head's scales for surplus tensors.
+            return self._load_headless_copy(error) if head else self._load_native(head=True)
+
+    def _load_headless_copy(self, error: ModelError) -> NativeModel:
+        """llama.cpp checks a head's tensors even if it is not to load them, so they must go."""
+        gguf, layers = self.gguf, head_layers(self.gguf)
+        if gguf.architecture == "deepseek4":
+            # llama.cpp would take the missing layer for one of the model's own.
+            raise error
+        self._do_without_head(error)
+        # The copy is deleted once it has been read.
+        self.config = replace(self.config, mmap=False)
+        with TemporaryDirectory(prefix="llamaloom-", ignore_cleanup_errors=True) as folder:
+            if not copy_without_layers(gguf.paths[0], copy := Path(folder, "model.gguf"), layers):
+                raise ModelError(
+                    f"{gguf.paths[0]} has a damaged draft head, and a copy without it failed.",
+                    remedy=f"Check the free space in {copy.parents[1]}, or download it again.",
+                ) from error
+            # The lists that have an item for each layer still count the head's.
+            counts = {f"{gguf.architecture}.block_count": layers.stop}
+            return _load(self.placement, self.config, path=copy, counts=counts)
 
     def _open_head(self, head: GGUFInfo) -> None:
         try:
@@ -145,7 +172,18 @@ def _warn_of_stock_work(name: str, left: str) -> None:
     _logger.warning("For %r, llama.cpp's slower kernels compute %s.", name, left)
 
 
-def _load(placement: Placement, config: LoadConfig, head: bool) -> NativeModel:
+def _projector_bytes(gguf: GGUFInfo, config: LoadConfig) -> int:
+    """For the projector that was named, or else one that lies beside the model."""
+    named, report = config.context.projector, config.on_progress
+    try:
+        path = find_projector(gguf.paths[0], projector=named, on_progress=report)
+        return projector_bytes(read_gguf(path)) if path else 0
+    except ModelError:
+        # The error comes again when the projector is loaded.
+        return 0
+
+
+def _load(placement: Placement, config: LoadConfig, **options: Any) -> NativeModel:
     gguf, layers, experts = placement.gguf, placement.gpu_layers, placement.cpu_experts
     path, size = gguf.paths[0], gguf.size
 
@@ -165,7 +203,7 @@ def _load(placement: Placement, config: LoadConfig, head: bool) -> NativeModel:
         remedy="Use a smaller quantization or fewer gpu_layers, or pass check_memory=False.",
     ):
         return NativeModel(
-            path,
+            options.pop("path", path),
             uses_gpu=placement.uses_gpu,
             gpu_layers=layers,
             mmap=config.mmap,
@@ -175,7 +213,7 @@ def _load(placement: Placement, config: LoadConfig, head: bool) -> NativeModel:
             main_gpu=config.main_gpu,
             cpu_experts=experts,
             kernels=config.kernels,
-            head=head,
             info=gguf,
             on_progress=report,
+            **options,
         )

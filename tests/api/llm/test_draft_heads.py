@@ -1,4 +1,5 @@
 import logging
+import tempfile
 
 import gguf
 import numpy as np
@@ -10,7 +11,6 @@ from llamaloom.engine.speculation.network import Network
 from llamaloom.engine.speculation.suffix import SuffixProposer
 from llamaloom.engine.speculation.throttle import Throttle
 from llamaloom.native.context import NativeContext
-from llamaloom.native.model import NativeModel
 from tests.api.llm.test_concurrency import together
 from tests.api.scripts import noise
 from tests.support import tiny_heads
@@ -279,6 +279,15 @@ def renamed(old, new):
     return lambda path: path.write_bytes(path.read_bytes().replace(old, new))
 
 
+def misshapen(name):
+    def damage(path):
+        tensors = gguf.GGUFReader(path, "r+").tensors
+        sizes = next(one for one in tensors if one.name == f"{name}.weight").field.parts[3]
+        sizes[:] = sizes[0] * 2, sizes[1] // 2
+
+    return damage
+
+
 def not_a_number(path):
     tensors = gguf.GGUFReader(path, "r+").tensors
     next(one for one in tensors if "eh_proj" in one.name).data[:] = np.nan
@@ -292,7 +301,12 @@ def not_a_number(path):
         (True, renamed(b"blk.2.ffn_up", b"blk.2.ffn_no"), "without its draft head"),
         (True, renamed(b"nextn.hnorm", b"nextn.xnorm"), "lacks blk.2.nextn.hnorm"),
         (True, not_a_number, ""),
+        (True, misshapen("blk.2.ffn_up"), "has wrong shape"),
         (False, not_a_number, ""),
+        (False, misshapen("blk.2.ffn_up"), "has wrong shape"),
+        (False, renamed(b"blk.2.ffn_up", b"blk.2.ffn_no"), "ffn_up.weight' not found"),
+        (False, renamed(b"nextn.hnorm", b"nextn.xnorm"), "lacks blk.2.nextn.hnorm"),
+        (False, renamed(b"nextn.eh_proj", b"nextn.xx_proj"), "wrong number of tensors"),
     ],
 )
 def test_a_broken_head_costs_only_speed(tmp_path, opened, caplog, apart, damage, warning):
@@ -303,15 +317,24 @@ def test_a_broken_head_costs_only_speed(tmp_path, opened, caplog, apart, damage,
     assert warning in caplog.text
 
 
-def test_a_model_opens_without_a_head_of_its_own_that_does_not_load(headed, monkeypatch, caplog):
-    def load(*arguments, head, **options):
-        if head:
-            raise ll.ModelError("A tensor is missing.")
-        return NativeModel(*arguments, **options)
+@pytest.mark.parametrize("speculate", ["auto", False])
+def test_a_misshapen_head_is_left_out_of_a_copy_that_is_gone_after_the_load(
+    tmp_path, monkeypatch, speculate
+):
+    path = write_model(tmp_path / "tiny.gguf", "qwen35", head=True)
+    misshapen("blk.2.nextn.eh_proj")(path)
+    (folder := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    with ll.LLM(path, threads=1, speculate=speculate) as llm:
+        assert (llm.model.info.path, list(folder.iterdir())) == (path, [])
+        assert len(llm.complete(noise(8), max_tokens=5).tokens) == 5
 
-    monkeypatch.setattr("llamaloom.runtime.weights.NativeModel", load)
-    assert len(headed("own").complete(noise(8), max_tokens=5).tokens) == 5
-    assert "without its draft head" in caplog.text
+
+def test_a_misshapen_layer_of_the_model_is_refused_with_no_copy(tmp_path, monkeypatch):
+    misshapen("blk.1.ffn_up")(path := write_model(tmp_path / "tiny.gguf", "qwen35", head=True))
+    monkeypatch.delattr("llamaloom.runtime.weights.copy_without_layers")
+    with pytest.raises(ll.ModelError, match=r"blk\.1\.ffn_up\.weight' has wrong shape"):
+        ll.LLM(path)
 
 
 def test_a_head_that_fails_in_a_batch_costs_only_that_draft(headed, monkeypatch, caplog):
