@@ -1,5 +1,6 @@
 """Every size of GPU gives the CPU's answers, or an `InsufficientMemoryError`."""
 
+import gguf
 import numpy as np
 import psutil
 import pytest
@@ -98,8 +99,9 @@ def test_a_projector_takes_about_what_is_planned_for_it(gpu, tmp_path, family):
 
 def test_a_full_pool_leaves_room_for_the_projector_beside_the_model(gpu, tmp_path, caplog):
     path = write_pair(tmp_path, "m-rope")
+    gguf.GGUFReader(path, "r+").fields["qwen2vl.context_length"].parts[-1][0] = 1 << 20
     gpu(24 * MIB)
-    with ll.LLM(path, threads=1, context_size=(256, 1 << 20)) as llm:
+    with ll.LLM(path, threads=1) as llm:
         runtime = llm._requests.runtime
         assert runtime.backend.grow(runtime.params.pool_size)
         assert len(look(llm, picture())) == 4

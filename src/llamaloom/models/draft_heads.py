@@ -180,7 +180,8 @@ def _mismatch(head: GGUFInfo, model: GGUFInfo) -> str | None:
 
 def _mtp_fault(head: GGUFInfo, model: GGUFInfo) -> str | None:
     kind, layer = head.architecture, _depth(head)
-    if (count := setting(head, "nextn_predict_layers")) != 1 and kind not in CHAINED:
+    count = setting(head, "nextn_predict_layers")
+    if not count or (count > 1 and kind not in CHAINED):
         return f"it has {count} layers, not 1"
     if kind in ("deepseek2", "xing4_0") and not setting(head, "attention.key_length_mla"):
         return "it was converted without latent attention"
