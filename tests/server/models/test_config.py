@@ -18,20 +18,20 @@ from tests.support.tiny_models import write_adapter
 
 CONFIG = """
 [models.plain]
-source = "{llm}"
+source = '{llm}'
 
 [models."pirate-1.5"]
-source = "{llm}"
+source = '{llm}'
 system = "Arr."
 reasoning = 3
 sampling = {{ temperature = 1.5, seed = 7, top_k = 0 }}
 
 [models.short]
-source = "{llm}"
+source = '{llm}'
 options.context_size = 256
 
 [models.vectors]
-source = "{embedder}"
+source = '{embedder}'
 options.max_length = 16
 """
 SYSTEM = [{"role": "system", "content": "Arr."}]
