@@ -32,7 +32,8 @@ if missing_backend():
 if builds.SANITIZED:
     choice.LIBRARY = builds.emulated()
 
-if sys.platform == "win32" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version"):
+WINE = sys.platform == "win32" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
+if WINE:
     # Anthropic's client sets these wherever Python names them, and Wine refuses them.
     del socket.TCP_KEEPCNT, socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL
 

@@ -25,6 +25,7 @@ from llamaloom.native.context import NativeContext
 from llamaloom.native.vocabulary import NativeVocabulary
 from llamaloom.server import Limits, create_app
 from llamaloom.server.generation import chat_fields
+from tests.conftest import WINE
 from tests.server.conftest import HELLO, KEY
 from tests.server.test_clients import LONG, Call, Gate, run, until  # noqa: F401
 from tests.support.tiny_encoders import RERANK_TEMPLATE, write_bert
@@ -232,6 +233,7 @@ def test_grammars_that_time_out_take_few_threads(stuck, monkeypatch):
     assert f"limit is {MAX_COMPILES} at once" in str(raised.value)
 
 
+@pytest.mark.skipif(WINE, reason="Wine does not give psutil a child's command line.")
 @pytest.mark.parametrize("ending", ["leaves", "waits"])
 def test_the_check_of_a_large_schema_is_stopped(run, monkeypatch, ending):  # noqa: F811
     monkeypatch.setattr(worker, "COMPILE_SECONDS", 60 if ending == "leaves" else 0.3)
@@ -262,7 +264,7 @@ def test_a_large_grammar_is_judged_alike_with_or_without_a_child(http, monkeypat
 
 
 def test_a_child_that_dies_fails_its_grammar(monkeypatch):
-    code = "import sys; sys.stdin.read(); print('ready', flush=True); sys.exit(1)"
+    code = r"import os, sys; sys.stdin.read(); os.write(1, b'ready\n'); sys.exit(1)"
     real = subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda _, **k: real([sys.executable, "-c", code], **k))
     (fault,) = trial.faults_in_child("start: /a/", {}, 1 << 20, 1, lambda: None)
