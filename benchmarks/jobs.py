@@ -184,11 +184,11 @@ class Entry:
 JOBS = {
     "single": Entry(_single, "tokens", (_SERVER, _OPENVINO, "llamaloom-plain", "Llama")),
     "parallel": Entry(_parallel, "tokens", (_SERVER, _OPENVINO, "llamaloom-plain"), ("Llama",)),
-    "shared-prefix": Entry(_shared_prefix, "tokens", (_SERVER, _OPENVINO)),
-    "extract": Entry(_extract, "records", (_SERVER, _OPENVINO)),
+    "shared-prefix": Entry(_shared_prefix, "tokens", (_SERVER,), (_OPENVINO,)),
+    "extract": Entry(_extract, "records", (_SERVER,), (_OPENVINO,)),
     "edit": Entry(_edit, "tokens", (_SERVER, _OPENVINO, _DEFAULTS)),
-    "long": Entry(_long, "tokens", (_SERVER, _OPENVINO)),
-    "conversations": Entry(_conversations, "tokens", (_SERVER, _OPENVINO)),
+    "long": Entry(_long, "tokens", (_SERVER,), (_OPENVINO,)),
+    "conversations": Entry(_conversations, "tokens", (_SERVER,), (_OPENVINO,)),
     "images": Entry(
         _images,
         "tokens",
