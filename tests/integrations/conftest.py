@@ -104,6 +104,8 @@ def cluster():
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
         # With a token of its own, Ray neither reads nor writes one in the user's home.
         os.environ.update(RAY_TMPDIR=folder, RAY_AUTH_TOKEN=secrets.token_hex(32))
+        # On a busy machine, Serve would kill its proxy for starting slowly.
+        os.environ["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "60"
         ray.init(
             "local",
             num_cpus=2,

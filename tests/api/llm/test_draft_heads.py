@@ -130,9 +130,8 @@ def test_a_good_head_saves_steps_and_a_hybrid_copies_and_replays_nothing(
     drafted = llm.complete(noise(8), max_tokens=100)
     assert drafted.tokens == plain.tokens
     assert drafted.drafts.accepted > 50 and drafted.drafts.refuted > 3
-    assert llm.stats().steps == 1 + 100 - drafted.drafts.accepted
-    # The one save is the prompt's checkpoint.
-    assert (len(saves), llm.stats().replayed_tokens) == (1, 0)
+    assert llm.stats().steps == 100 - drafted.drafts.accepted
+    assert (len(saves), llm.stats().replayed_tokens) == (0, 0)
 
 
 @pytest.mark.parametrize("name", ["right", "shared", "eagle"])
