@@ -11,7 +11,7 @@
 // clang-format off
 #define EACH_QUANTIZED(X) \
     X(Q8_0) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(IQ4_NL) X(MXFP4) X(NVFP4) \
-    X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_XS)
+    X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_XS) X(IQ3_XXS) X(IQ3_S)
 // clang-format on
 #define EACH_FLOAT(X) X(F16) X(BF16) X(F32)
 
@@ -38,6 +38,8 @@ struct layout {
     int low_bits, high_bits;
     // If set, the field is an index into these 16 codes.
     const uint8_t *table;
+    // Whether the block holds, for each four weights, signs and an index into a grid of levels.
+    bool has_grid;
     // A `zero` is taken off in floats, once for 32 weights. An `offset` is taken off in integers,
     // once for 16, which codes of more than five bits need in order not to overflow.
     int zero, offset;
@@ -48,6 +50,11 @@ struct layout {
 static const uint8_t IQ4_CODES[16] = {1,   24,  45,  63,  79,  93,  106, 118,
                                       129, 141, 153, 166, 181, 197, 217, 241};
 static const uint8_t FP4_CODES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+// A level, below a sign.
+static const uint8_t IQ3_XXS_CODES[16] = {34, 38, 42, 46, 50, 54, 58, 63,
+                                          30, 26, 22, 18, 14, 10, 6,  1};
+static const uint8_t IQ3_S_CODES[16] = {33, 35, 37, 39, 41, 43, 45, 47,
+                                        31, 29, 27, 25, 23, 21, 19, 17};
 
 static const struct layout LAYOUTS[FORMATS] = {
     [Q8_0] = {.weights = 32, .words = {2, 8}, .halves = {0, 1}, .low_bits = 8, .offset = 128},
@@ -101,6 +108,20 @@ static const struct layout LAYOUTS[FORMATS] = {
                 .low_bits = 4,
                 .table = IQ4_CODES,
                 .offset = 128},
+    [IQ3_XXS] = {.weights = 256,
+                 .words = {2, 24},
+                 .halves = {0, 1},
+                 .low_bits = 4,
+                 .table = IQ3_XXS_CODES,
+                 .has_grid = true,
+                 .offset = 32},
+    [IQ3_S] = {.weights = 256,
+               .words = {2, 27},
+               .halves = {0, 1},
+               .low_bits = 4,
+               .table = IQ3_S_CODES,
+               .has_grid = true,
+               .offset = 32},
     [F16] = {.weights = 32, .halves = {0, 32}},
     [BF16] = {.weights = 32, .halves = {0, 32}},
     [F32] = {.weights = 32, .words = {0, 32}},

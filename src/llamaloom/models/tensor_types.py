@@ -69,6 +69,6 @@ BY_NAME = {kind.name: kind for kind in _TYPES}
 # Those that our own kernels multiply.
 PACKED_TYPES = (
     *("q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "mxfp4", "nvfp4"),
-    *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"),
+    *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs", "iq3_xxs", "iq3_s"),
     *("f16", "bf16", "f32"),
 )

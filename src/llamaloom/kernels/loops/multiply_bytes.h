@@ -184,7 +184,7 @@ INLINE void multiply_bytes(enum format format, const uint8_t *block, int panels,
     UNROLLED (p, MOST_PANELS)
         start_factors(format, factors + p);
 #if LANES == 4
-    if (rows == 1) {
+    if (rows == 1 && !LAYOUTS[format].has_grid) {
         ROLLED for (int p = 0; p < panels; p++)
             multiply_row(format, block + p * apart, chunk, factors, sums + p * PANEL);
         return;

@@ -32,6 +32,8 @@ INLINE void multiply_plain(enum format format, const uint8_t *weights, const str
         for (size_t at = 0; at < row_bytes; at += bytes, group += slices) {
             _Alignas(64) uint8_t block[PANEL * MOST_BLOCK_BYTES];
             pack_columns(format, block, 0, plain + at, row_bytes, NULL);
+            if (LAYOUTS[format].has_grid)
+                read_grid(format, block, 0, &factors);
             UNROLLED (slice, slices) {
                 // The next columns, which are asked for in the order of their bytes.
                 const size_t ahead = row_bytes + at + slice * slice_bytes(format);

@@ -1,19 +1,6 @@
 // Interleaves the blocks of a file's rows, LANES rows at a time. formats.h has the layout.
 #pragma once
 
-// The fifth bits of Q5_0 and Q5_1: bit 4 * step + byte goes to bit `step` of byte `byte`, where a
-// step finds it. Each turn swaps two bits of every bit's index.
-INLINE words spread_bits(words bits) {
-    static const struct {
-        uint32_t distance, mask;
-    } swaps[] = {{1, 0x22222222}, {3, 0x0a0a0a0a}, {6, 0x00cc00cc}, {12, 0x0000f0f0}};
-    UNROLLED (i, 4) {
-        const words differing = (bits ^ bits >> swaps[i].distance) & swaps[i].mask;
-        bits ^= differing | differing << swaps[i].distance;
-    }
-    return bits;
-}
-
 // Lane j of out[i] is word i of row j.
 INLINE void load_transposed(const uint8_t *plain, size_t row_bytes, words out[4]) {
     words rows[4], pairs[4];

@@ -3,11 +3,15 @@
 // A block is read in slices of 32 weights, and a slice in eight steps of four codes a column.
 #pragma once
 
+#include "grids.h"
+
 // The masks are here so that they are operands in memory, and take no register from the weights.
 struct factors {
     words low_mask, high_mask, table;
     // For a block of several slices: [scale][column] and [minimum][column].
     float scale[16][PANEL], minimum[16][PANEL];
+    // For a block with a grid: its fields, as another type of four bits would store them.
+    uint32_t fields[32][PANEL];
 };
 
 INLINE void start_factors(enum format format, struct factors *out) {
@@ -23,7 +27,9 @@ INLINE void start_factors(enum format format, struct factors *out) {
 }
 
 // The others keep their scales behind their codes.
-INLINE bool is_read_in_order(enum format format) { return format != Q3_K && format != Q6_K; }
+INLINE bool is_read_in_order(enum format format) {
+    return format != Q3_K && format != Q6_K && !LAYOUTS[format].has_grid;
+}
 
 // Whether the integer sum that begins at that step has a minimum to add.
 INLINE bool takes_minimum(enum format format, int step) {
@@ -46,6 +52,23 @@ INLINE floats half_at(const uint8_t *block, int index, size_t column) {
 // `count` bits of each word, from bit `from` up.
 INLINE words field(words x, int from, int count) {
     return from + count == 32 ? x >> from : x >> from & ((1u << count) - 1);
+}
+
+// Swaps the bits of `mask` with those that lie `distance` above them.
+INLINE words swapped(words bits, uint32_t mask, int distance) {
+    const words differing = (bits ^ bits >> distance) & mask;
+    return bits ^ (differing | differing << distance);
+}
+
+// For a word with a bit for each weight of a slice: bit 4 * step + byte goes to bit `step` of byte
+// `byte`, where a step finds it. Each turn swaps two bits of every bit's index.
+INLINE words spread_bits(words bits) {
+    bits = swapped(swapped(bits, 0x22222222, 1), 0x0a0a0a0a, 3);
+    return swapped(swapped(bits, 0x00cc00cc, 6), 0x0000f0f0, 12);
+}
+
+INLINE words moved(words x, int from, int to) {
+    return from <= to ? x << (to - from) : x >> (from - to);
 }
 
 // Half of a float of four exponent bits and three of mantissa, since FP4_CODES are doubled.
@@ -97,6 +120,10 @@ INLINE floats relative_scale(enum format format, const uint8_t *block, int i, si
         const words top = field(high, 2 * i, 2);
         return to_floats((field(word_at(format, block, 0, column), 4 * i, 4) | top << 4) - 32);
     }
+    case IQ3_XXS:
+        return to_floats(word_at(format, block, 16 + i, column) >> 28) + 0.5f;
+    case IQ3_S:
+        return to_floats(field(word_at(format, block, 26, column), 4 * i, 4) * 2 + 1);
     default:
         return signed_byte(word_at(format, block, 48 + i / 4, column), i % 4);
     }
@@ -114,9 +141,66 @@ INLINE floats block_minimum(enum format format, const uint8_t *block, int i, siz
     return unit * six_bit_factor(format, block, true, i, column);
 }
 
+#if LANES < 16
+// Replaces each 16 bits of `count` vectors by that entry of a table of `size`. It is scalar,
+// because a gather is slow on many processors and NEON has none.
+INLINE void look_up_shorts(const uint16_t *table, int size, words *x, int count) {
+    typedef volatile uint16_t __attribute__((may_alias)) entry;
+    ROLLED for (entry *each = (entry *)x; each < (entry *)(x + count); each += 16) UNROLLED (i, 16)
+        each[i] = table[each[i]];
+}
+#endif
+
+// IQ3_XXS stores seven signs of each eight. The last makes the negative weights an even number.
+INLINE words signs_of(enum format format, const uint8_t *block, int slice, size_t column) {
+    if (format == IQ3_S)
+        return word_at(format, block, 18 + slice, column);
+    const words stored = word_at(format, block, 16 + slice, column);
+    words sevens = {0};
+    UNROLLED (i, 4)
+        sevens |= stored << i & 0x7f << 8 * i;
+    words parity = sevens;
+    UNROLLED (i, 3)
+        parity ^= parity << (1 << i);
+    return sevens | (parity & 0x80808080);
+}
+
+// The indices of a step and of the step after next, in the two halves of a word.
+INLINE words two_indices(enum format format, const uint8_t *block, int slice, int step,
+                         size_t column) {
+    const words low = word_at(format, block, 2 * slice + step / 4, column) >> step % 2 * 8;
+    if (format == IQ3_XXS)
+        return low & 0x00ff00ff;
+    const words ninth = field(word_at(format, block, 16 + slice / 4, column), slice % 4 * 8, 8);
+    return (low & 0x00ff00ff) | ((ninth << 8 | ninth << 22) >> step & 0x01000100);
+}
+
+INLINE void read_grid(enum format format, const uint8_t *block, size_t column,
+                      struct factors *out) {
+    words found[32];
+    UNROLLED (i, 32)
+        found[i] = two_indices(format, block, i / 4, i / 2 % 2 * 4 + i % 2, column);
+    if (format == IQ3_S)
+        look_up_shorts(IQ3_S_GRID, 512, found, 32);
+    else
+        look_up_shorts(IQ3_XXS_GRID, 256, found, 32);
+    ROLLED for (int slice = 0; slice < 8; slice++) {
+        const words signs = spread_bits(signs_of(format, block, slice, column));
+        UNROLLED (i, 4) {
+            const int step = i / 2 * 4 + i % 2;
+            const words fields = swapped(found[4 * slice + i], 0x0000f0f0, 12) |
+                                 (moved(signs, step, 3) & 0x08080808) |
+                                 (moved(signs, step + 2, 7) & 0x80808080);
+            store((float *)out->fields[4 * slice + i] + column, (floats)fields);
+        }
+    }
+}
+
 INLINE void read_factors(enum format format, const uint8_t *restrict block, size_t column,
                          struct factors *restrict out) {
     const int count = LAYOUTS[format].weights / (LAYOUTS[format].fine ? 16 : 32);
+    if (LAYOUTS[format].has_grid)
+        read_grid(format, block, column, out);
     UNROLLED (i, count) {
         store(out->scale[i] + column, block_scale(format, block, i, column));
         if (takes_minimum(format, 0))
@@ -166,6 +250,9 @@ INLINE struct place low_place(enum format format, int slice, int step) {
     case Q2_K:
     case Q3_K:
         return (struct place){(format == Q2_K ? 4 : 8) + slice / 4 * 8 + step, slice % 4 * 2};
+    case IQ3_XXS:
+    case IQ3_S:
+        return (struct place){slice * 4 + step / 4 * 2 + step % 2, step / 2 % 2 * 4};
     case Q4_K:
     case Q5_K:
         return (struct place){first + slice / 2 * 8 + step, slice % 2 * 4};
@@ -189,21 +276,18 @@ INLINE struct place high_place(enum format format, int slice, int step) {
     }
 }
 
-INLINE words moved(enum format format, const uint8_t *block, struct place from, int to,
-                   size_t column) {
-    const words x = word_at(format, block, from.word, column);
-    return from.bit <= to ? x << (to - from.bit) : x >> (from.bit - to);
-}
-
 INLINE words read_step(enum format format, const uint8_t *block, const struct factors *f, int slice,
                        int step, size_t column) {
     const struct layout layout = LAYOUTS[format];
     if (layout.low_bits == 8)
         return word_at(format, block, step, column);
     const struct place low = low_place(format, slice, step), high = high_place(format, slice, step);
-    words codes = byte_fields(word_at(format, block, low.word, column), low.bit, layout.low_bits,
-                              f->low_mask);
-    if (layout.high_bits)
-        codes = with_bits(codes, moved(format, block, high, layout.low_bits, column), f->high_mask);
+    const words lows = layout.has_grid ? load_words(f->fields[low.word] + column)
+                                       : word_at(format, block, low.word, column);
+    words codes = byte_fields(lows, low.bit, layout.low_bits, f->low_mask);
+    if (layout.high_bits) {
+        const words highs = word_at(format, block, high.word, column);
+        codes = with_bits(codes, moved(highs, high.bit, layout.low_bits), f->high_mask);
+    }
     return layout.table ? look_up(f->table, codes) : codes;
 }

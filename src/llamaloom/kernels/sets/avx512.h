@@ -39,6 +39,23 @@ INLINE words look_up(words table, words indices) {
     return (words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 }
 
+// loops/unpack.h has this for the narrower sets. One instruction picks among 64 entries.
+INLINE void look_up_shorts(const uint16_t *table, int size, words *x, int count) {
+    ROLLED for (int i = 0; i < count; i++) {
+        const __m512i indices = (__m512i)x[i];
+        __m512i found[8];
+        UNROLLED (part, size / 64)
+            found[part] = _mm512_permutex2var_epi16((__m512i)load_words(table + 64 * part), indices,
+                                                    (__m512i)load_words(table + 64 * part + 32));
+        UNROLLED (bit, __builtin_ctz(size / 64)) {
+            const __mmask32 upper = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64 << bit));
+            UNROLLED (part, size / 128 >> bit)
+                found[part] = _mm512_mask_blend_epi16(upper, found[2 * part], found[2 * part + 1]);
+        }
+        x[i] = (words)found[0];
+    }
+}
+
 INLINE words load_quads(const uint8_t *from, size_t apart) {
     __m512i x = _mm512_castsi128_si512(_mm_loadu_si128((const void *)from));
     x = _mm512_inserti32x4(x, _mm_loadu_si128((const void *)(from + apart)), 1);
