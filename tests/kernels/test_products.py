@@ -7,6 +7,7 @@ from llamaloom.kernels import reference
 from llamaloom.kernels.choice import choose
 from llamaloom.kernels.device import Device
 from llamaloom.kernels.ggml import ggml
+from llamaloom.kernels.device import SLOWER_TYPES, Device
 from llamaloom.kernels.graph import Graph, read
 from llamaloom.kernels.selftest import first_failure
 from llamaloom.models.tensor_types import BY_NAME, PACKED_TYPES
@@ -74,6 +75,21 @@ def test_weights_that_stay_plain_give_the_bits_of_packed_ones(device, kind):
         device.packs = False
         np.testing.assert_array_equal(product(device, *given, rows, 3), expected)
         assert device.counts().packed_bytes == packed
+
+
+@pytest.mark.parametrize("packs", [True, False])
+def test_a_type_that_a_set_leaves_is_not_multiplied_by_it(device, monkeypatch, packs):
+    monkeypatch.setitem(SLOWER_TYPES, device.name, ("iq3_s",))
+    random, device = np.random.default_rng(12), Device(device.kernels, device.name, pack=packs)
+    rows = random.standard_normal((2, 256), np.float32)
+    for kind, products in (("iq3_s", 0), ("iq3_xxs", 1)):
+        blocks = reference.random_blocks(random, kind, (64, 256))
+        exact = rows @ reference.weights(blocks, kind).T
+        with Graph(device) as graph:
+            node = graph.op("mul_mat", graph.weights(blocks, kind), graph.array(rows))
+            (found,) = graph.compute(node)
+        assert found == pytest.approx(exact.ravel(), abs=0.1 * exact.std())
+        assert device.counts().products == products
 
 
 @each_type

@@ -26,8 +26,15 @@ from llamaloom.models.tensor_types import BY_NAME, PACKED_TYPES
 LIBRARY = Path(__file__).with_name("libloom.dll" if sys.platform == "win32" else "libloom.so")
 PANEL = 32
 _LEAST_ROWS = 8
-# What a set leaves to llama.cpp, because `python -m benchmarks.arm` models ours as slower.
-SLOWER_TYPES = {"NEON": ("q4_0",)}
+# Only AVX-512 looks up the grids of these types fast enough for a lone row.
+_WITH_GRIDS = ("iq3_xxs", "iq3_s")
+# What a set leaves to llama.cpp, because ours is slower. `python -m benchmarks.arm` models NEON.
+SLOWER_TYPES = {
+    "AVX2": _WITH_GRIDS,
+    "AVX2 VNNI": _WITH_GRIDS,
+    "NEON": ("q4_0", *_WITH_GRIDS),
+    "NEON i8mm": _WITH_GRIDS,
+}
 
 _adoption = threading.Lock()
 _Finder = ctypes.CFUNCTYPE(c_void_p, c_char_p)

@@ -69,6 +69,8 @@ extern const struct buffer_type_methods WEIGHT_METHODS;
 
 // FORMATS for a type that has no kernel.
 enum format format_of(const struct tensor *);
+// Whether the set in use leaves matrices of its type to llama.cpp.
+bool is_left(const struct loom *, const struct tensor *);
 // Whether the tensor, or the one that it is a view of, is held in panels.
 bool is_packed(const struct tensor *);
 // Whether it lies in RAM as ggml lays it out, and whether it is then weights that we could pack.

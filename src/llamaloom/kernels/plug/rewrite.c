@@ -20,7 +20,7 @@ static enum count add_operation(struct program *p, int at) {
         add_delta_net(p, node, fusion);
         return UNCOUNTED;
     }
-    if (can_multiply(node)) {
+    if (can_multiply(node) && !is_left(p->loom, node->src[0])) {
         if (takes_fixed_point(p->loom, node))
             add_fixed_product(p, node);
         else

@@ -26,11 +26,14 @@ static bool is_packable(const struct tensor *t) {
            (t->ne[1] % PANEL == 0 || row_count(t) == t->ne[1]);
 }
 
+bool is_left(const struct loom *loom, const struct tensor *t) {
+    return loom->settings.left_types >> t->type & 1;
+}
+
 bool is_packed(const struct tensor *t) {
     const struct buffer *buffer = t ? root_of(t)->buffer : NULL;
     return buffer && buffer->buft->iface.get_name == WEIGHT_METHODS.get_name &&
-           is_packable(root_of(t)) &&
-           !(((struct loom *)buffer->buft->context)->settings.left_types >> root_of(t)->type & 1);
+           is_packable(root_of(t)) && !is_left(buffer->buft->context, root_of(t));
 }
 
 bool is_in_ram(const struct tensor *t) {
