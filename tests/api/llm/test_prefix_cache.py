@@ -18,9 +18,10 @@ def test_a_full_hit_computes_one_token(new_llm, kind):
     assert (count, warm.usage.cached_tokens, warm.tokens) == (1, 299, cold.tokens[:1])
 
 
-def test_a_short_prompt_gets_a_second_checkpoint_only_once_it_is_repeated(new_llm):
+@pytest.mark.parametrize(("length", "again"), [(40, 40), (41, 1 + 8), (200, 1)])
+def test_a_short_prompt_gets_fewer_checkpoints_until_it_is_repeated(new_llm, length, again):
     llm = new_llm("hybrid")
-    assert [computed_by(llm, noise(40))[0] for _ in range(3)] == [40, 1 + 8, 1]
+    assert [computed_by(llm, noise(length))[0] for _ in range(3)] == [length, again, 1]
 
 
 def test_a_changed_ending_gives_the_logits_of_a_fresh_context(new_llm, kind):

@@ -13,6 +13,8 @@ WINDOW = 64
 # A checkpoint at a prompt's very end saves a repeat of it only a few tokens, and costs as much.
 # So it is taken only where it adds little to the prefill.
 _LONG_PREFILL = 128
+# A checkpoint takes a batch of its own and megabytes of memory, which fewer tokens cannot repay.
+_LEAST_SAVED = 32
 
 
 class Completion(Generation):
@@ -42,7 +44,9 @@ class Completion(Generation):
         super().begin()
         last = len(self.tape.tokens) - 1
         if self.workspace.memory.needs_checkpoints(last):
-            self.checkpoints_at.add(last - TEMPLATE_TAIL)
+            held = self.tape.checkpoints[-1].length if self.tape.checkpoints else 0
+            if last - TEMPLATE_TAIL - held >= _LEAST_SAVED:
+                self.checkpoints_at.add(last - TEMPLATE_TAIL)
             if self.tape.pending >= _LONG_PREFILL:
                 self.checkpoints_at.add(last)
             if self.images:
