@@ -63,10 +63,15 @@ def main(
         with tempfile.TemporaryDirectory() as folder:
             path = _requantized(resolve(model), folder, kind) if kind else resolve(model)
             wide = resolve(f"{model.split(':')[0]}:F32") if original else widened(path, folder)
-            truth = _log_probabilities(wide, choices["Stock"])
-            found = (_log_probabilities(path, choice, cache_type) for choice in choices.values())
-            cells = [f"{np.mean(np.sum(np.exp(truth) * (truth - one), -1)):.2e}" for one in found]
+            truth = log_probabilities(wide, choices["Stock"])
+            found = (log_probabilities(path, choice, cache_type) for choice in choices.values())
+            cells = [f"{divergence(truth, one):.2e}" for one in found]
         click.echo(f"| {model} {kind} | {' | '.join(cells)} |")
+
+
+def divergence(truth: np.ndarray, found: np.ndarray) -> float:
+    """The mean KL divergence between two sets of rows of log-probabilities."""
+    return float(np.mean(np.sum(np.exp(truth) * (truth - found), -1)))
 
 
 def _texts() -> list[str]:
@@ -103,7 +108,8 @@ def _converted(path: Path, target: Path, file_type: str, overrides: int | None =
     return target
 
 
-def _log_probabilities(path: Path, choice: Choice, cache_type: str = "f16") -> np.ndarray:
+def log_probabilities(path: Path, choice: Choice, cache_type: str = "f16") -> np.ndarray:
+    """A row for each position of the texts."""
     sizes = dict.fromkeys(("pool_size", "cells", "batch_size", "outputs"), _LENGTH)
     params, rows = ContextParams(slots=1, key_type=cache_type, value_type=cache_type, **sizes), []
     with (

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import llamaloom as ll
-from benchmarks.divergence import widened
+from benchmarks.divergence import divergence, log_probabilities, widened
 from llamaloom.host.reservations import available_ram, reserve
 from llamaloom.kernels.choice import choose
 from llamaloom.kernels.device import SLOWER_TYPES, is_packed
@@ -56,14 +56,13 @@ def test_every_matrix_and_attention_of_a_real_model_is_ours(stock_smol):
     assert stock_smol._weights.native.device is None
 
 
-def test_ours_are_closer_than_the_stock_kernels_to_the_same_weights_in_f32(
-    smol_model, stock_smol, tmp_path
-):
-    with ll.Model(widened(smol_model.info.path, tmp_path), kernels=False) as wide:
-        exact = scores(wide)
-    ours, stock = (np.abs(scores(model) - exact) for model in (smol_model, stock_smol))
-    assert ours.max() < 0.2
-    assert ours.mean() < stock.mean()
+def test_ours_are_as_close_as_the_stock_kernels_to_the_same_weights_in_f32(smol_model, tmp_path):
+    path = smol_model.info.path
+    exact = log_probabilities(widened(path, tmp_path), choose(False))
+    ours, stock = (divergence(exact, log_probabilities(path, choose(on))) for on in (True, False))
+    assert ours < 0.005
+    # With dot products, both round activations in groups of 32, and only chance parts them.
+    assert ours < stock * (0.6 if choose().name in ("AVX2", "AVX-512") else 1.15)
 
 
 @pytest.mark.parametrize("kind", ["attention", "window", "recurrent", "hybrid"])

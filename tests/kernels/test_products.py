@@ -5,9 +5,8 @@ import pytest
 
 from llamaloom.kernels import reference
 from llamaloom.kernels.choice import choose
-from llamaloom.kernels.device import Device
-from llamaloom.kernels.ggml import ggml
 from llamaloom.kernels.device import SLOWER_TYPES, Device
+from llamaloom.kernels.ggml import ggml
 from llamaloom.kernels.graph import Graph, read
 from llamaloom.kernels.selftest import first_failure
 from llamaloom.models.tensor_types import BY_NAME, PACKED_TYPES
