@@ -43,10 +43,20 @@ _LENGTH = 256
     help="Compare with the publisher's weights in F32, so that their quantization counts too.",
 )
 @click.option("--type", "kinds", multiple=True, help="Requantize the layers to it. Repeatable.")
-@click.option("--vnni", is_flag=True, help="Add the rounding of VNNI, emulated.")
+@click.option(
+    "--set",
+    "sets",
+    type=click.Choice(["AVX2", "AVX2 VNNI"]),
+    multiple=True,
+    help="Add this set, emulated if the processor lacks it. Repeatable.",
+)
 @click.option("--cache-type", default="f16", help="The KV cache's, but for the reference. [f16]")
 def main(
-    models: tuple[str, ...], original: bool, kinds: tuple[str, ...], vnni: bool, cache_type: str
+    models: tuple[str, ...],
+    original: bool,
+    kinds: tuple[str, ...],
+    sets: tuple[str, ...],
+    cache_type: str,
 ) -> None:
     """Print the mean KL divergence over 1,024 positions of prose, rules, records and code.
 
@@ -54,10 +64,12 @@ def main(
     the kernels' own error.
     """
     choices = {"Ours": choose(), "Stock": choose(False)}
-    if vnni:
-        emulated = Kernels(builds.emulated())
-        emulated.bind()
-        choices["Ours, VNNI"] = Choice(emulated, "AVX2 VNNI")
+    for name in sets:
+        kernels = choose().kernels
+        if name not in kernels.sets:
+            kernels = Kernels(builds.emulated())
+            kernels.bind()
+        choices[name] = Choice(kernels, name)
     click.echo(f"| Model | {' | '.join(choices)} |\n|---|{'---|' * len(choices)}")
     for model, kind in itertools.product(models or MODELS, kinds or [""]):
         with tempfile.TemporaryDirectory() as folder:

@@ -34,6 +34,17 @@ static inline __m256i byte_dots(__m256i sums, __m256i u, __m256i s) {
     return _mm256_add_epi32(sums, _mm256_add_epi32(high, low));
 }
 
+// SIMDe's shifts a signed 1 by 31 places, which the sanitizer refuses.
+static inline uint32_t shorts_with_bits(__m512i a, __m512i b) {
+    uint16_t both[32];
+    _mm512_storeu_si512(both, _mm512_and_si512(a, b));
+    uint32_t mask = 0;
+    for (int i = 0; i < 32; i++)
+        mask |= (uint32_t)(both[i] != 0) << i;
+    return mask;
+}
+
+#undef _mm512_test_epi16_mask
 #undef _mm512_cvtepi8_epi32
 #undef _mm512_cvtepu8_epi32
 #undef _mm512_cvtph_ps
@@ -42,6 +53,7 @@ static inline __m256i byte_dots(__m256i sums, __m256i u, __m256i s) {
 #undef _mm256_dpbusd_avx_epi32
 #undef _mm256_dpwssd_avx_epi32
 #undef _mm512_dpwssd_epi32
+#define _mm512_test_epi16_mask shorts_with_bits
 #define _mm512_cvtepi8_epi32 widened_signed_bytes
 #define _mm512_cvtepu8_epi32 widened_bytes
 #define _mm512_cvtph_ps widened_halves
