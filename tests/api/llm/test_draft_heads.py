@@ -310,7 +310,8 @@ def not_a_number(path):
 )
 def test_a_broken_head_costs_only_speed(tmp_path, opened, caplog, apart, damage, warning):
     path = write_model(tmp_path / "tiny.gguf", "qwen35", head=not apart)
-    plain = opened(ll.LLM(path, threads=1, speculate=False)).complete(noise(8), max_tokens=20)
+    with ll.LLM(path, threads=1, speculate=False) as llm:
+        plain = llm.complete(noise(8), max_tokens=20)
     damage(tiny_heads.write_mtp(tmp_path / "mtp-tiny.gguf") if apart else path)
     assert opened(ll.LLM(path, threads=1)).complete(noise(8), max_tokens=20).tokens == plain.tokens
     assert warning in caplog.text

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import sys
 import threading
 from contextlib import asynccontextmanager
 
@@ -465,7 +466,9 @@ def test_the_command_closes_its_default_too_and_stays_healthy(paths, room_for_tw
         foreign = http.post("/tokenize", content=json.dumps({"content": "a"}), headers=FOREIGN)
         assert foreign.json()["error"]["code"] == "host_not_allowed"
         server.process.terminate()
-        assert (server.process.wait(60), server.log.count("\n")) == (0, 1)
+        # On Windows that kills the process.
+        status = 1 if sys.platform == "win32" else 0
+        assert (server.process.wait(60), server.log.count("\n")) == (status, 1)
 
 
 @pytest.mark.parametrize("name", ["a", "adapted"])
