@@ -9,9 +9,8 @@
 
 #include "unpack.h"
 
-// Weights are asked for this far ahead. Processors with AVX-512 do better to ask from further away,
-// and only into their second cache.
-enum { PREFETCH_BYTES = LANES == 16 ? 8192 : 1536, PREFETCH_LOCALITY = LANES == 16 ? 2 : 3 };
+// Weights are asked for this far ahead, into the first cache.
+enum { PREFETCH_BYTES = LANES == 16 ? 4096 : 1536 };
 
 // A core reads memory faster from two places at once, so a few rows go through two panels together.
 enum { MOST_PANELS = 2, FEW_ROWS = 8 };
@@ -122,7 +121,7 @@ INLINE int slice_bytes(enum format format) {
 
 INLINE void prefetch_columns(enum format format, const uint8_t *ahead, int columns) {
     UNROLLED (line, divide_up(columns * slice_bytes(format), 64))
-        __builtin_prefetch(ahead + line * 64, 0, PREFETCH_LOCALITY);
+        __builtin_prefetch(ahead + line * 64);
 }
 
 INLINE void multiply_columns(enum format format, const uint8_t *block, int slice,
