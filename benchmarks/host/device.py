@@ -11,6 +11,7 @@ from unittest import mock
 import gguf
 import numpy as np
 
+from llamaloom.native import devices
 from llamaloom.native.context import NativeContext
 from llamaloom.runtime import sizing, weights
 from tests.support.engine_source import dev_cache, engine_source
@@ -102,6 +103,7 @@ def standing_in():
 
     with (
         mock.patch.object(sizing, "NativeContext", make),
+        mock.patch.object(devices, "free_vram", lambda: 24 << 30),
         mock.patch.object(sizing, "free_vram", lambda: 24 << 30),
         mock.patch.object(weights, "free_vram", lambda: 24 << 30),
         mock.patch.object(weights, "gpus", lambda: ["a stand-in"]),

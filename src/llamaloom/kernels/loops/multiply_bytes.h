@@ -10,10 +10,11 @@
 #include "unpack.h"
 
 // Weights are asked for this far ahead, into the first cache.
-enum { PREFETCH_BYTES = LANES == 16 ? 4096 : 1536 };
+enum { PREFETCH_BYTES = LANES == 16 ? 8192 : 1536 };
 
 // A core reads memory faster from two places at once, so a few rows go through two panels together.
-enum { MOST_PANELS = 2, FEW_ROWS = 8 };
+// With AVX-512, one stream that is asked for from further ahead does better.
+enum { MOST_PANELS = LANES == 16 ? 1 : 2, FEW_ROWS = 8 };
 
 // The most vectors of sums that a row or a pair has in registers.
 enum { MOST_VECTORS = LANES == 4 ? 4 : 2 };
