@@ -42,13 +42,10 @@ def computed(path, *, kernels=True):
         return logits - np.log(np.exp(logits).sum(-1, keepdims=True)), model.kernels.name
 
 
-def divergence(one, other):
-    return (np.exp(one) * (one - other)).sum(-1).mean()
-
-
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])
 def test_arm_is_as_near_to_x86_as_two_roundings_on_x86_are_to_each_other(kind, tmp_path):
+    from benchmarks.divergence import divergence
     from llamaloom.runtime.sources import resolve
     from tests.conftest import SMOL
 
