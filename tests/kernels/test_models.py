@@ -59,8 +59,10 @@ def test_every_matrix_and_attention_of_a_real_model_is_ours(stock_smol):
 def test_ours_are_as_close_as_the_stock_kernels_to_the_same_weights_in_f32(smol_model, tmp_path):
     path = smol_model.info.path
     exact = log_probabilities(widened(path, tmp_path), choose(False))
-    ours, stock = (divergence(exact, log_probabilities(path, choose(on))) for on in (True, False))
+    found = [log_probabilities(path, choose(on)) for on in (True, False)]
+    ours, stock = (divergence(exact, rows) for rows in found)
     assert ours < 0.005
+    assert max(map(divergence, exact, found[0])) < 0.1
     # With dot products, both round activations in groups of 32, and only chance parts them.
     assert ours < stock * (0.6 if choose().name in ("AVX2", "AVX-512") else 1.15)
 
