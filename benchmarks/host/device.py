@@ -13,7 +13,7 @@ import numpy as np
 
 from llamaloom.native import devices
 from llamaloom.native.context import NativeContext
-from llamaloom.runtime import sizing, weights
+from llamaloom.runtime import sizing
 from tests.support.engine_source import dev_cache, engine_source
 from tests.support.tiny_models import CHATML
 
@@ -21,6 +21,7 @@ STEP_SECONDS = 0.010
 # The rows that a step's logits are taken from, at random: more than a processor's caches hold.
 _BANK_ROWS = 512
 _WIDTH = 32
+_CARD = devices.Device("StandIn0", "a stand-in", "gpu", "StandIn", 24 << 30, 24 << 30)
 
 
 def model_path() -> Path:
@@ -103,9 +104,6 @@ def standing_in():
 
     with (
         mock.patch.object(sizing, "NativeContext", make),
-        mock.patch.object(devices, "free_vram", lambda: 24 << 30),
-        mock.patch.object(sizing, "free_vram", lambda: 24 << 30),
-        mock.patch.object(weights, "free_vram", lambda: 24 << 30),
-        mock.patch.object(weights, "gpus", lambda: ["a stand-in"]),
+        mock.patch.object(devices, "devices", lambda: [_CARD]),
     ):
         yield made
