@@ -243,16 +243,16 @@ struct place {
 };
 
 INLINE struct place low_place(enum format format, int slice, int step) {
-    const int first = LAYOUTS[format].words.count - LAYOUTS[format].weights / 8;
+    const struct layout layout = LAYOUTS[format];
+    const int first = layout.has_grid ? 0 : layout.words.count - layout.weights / 8;
     switch (format) {
     case NVFP4:
+    case IQ3_XXS:
+    case IQ3_S:
         return (struct place){first + slice * 4 + step / 4 * 2 + step % 2, step / 2 % 2 * 4};
     case Q2_K:
     case Q3_K:
         return (struct place){(format == Q2_K ? 4 : 8) + slice / 4 * 8 + step, slice % 4 * 2};
-    case IQ3_XXS:
-    case IQ3_S:
-        return (struct place){slice * 4 + step / 4 * 2 + step % 2, step / 2 % 2 * 4};
     case Q4_K:
     case Q5_K:
         return (struct place){first + slice / 2 * 8 + step, slice % 2 * 4};
