@@ -40,7 +40,7 @@ INLINE void pack_columns(enum format format, uint8_t *block, size_t column, cons
     const int fours = divide_up(of.words.count, 4);
     if (ahead && !fours)
         prefetch_part(format, ahead, 0, 1);
-    UNROLLED (i, of.halves.count)
+    for (int i = 0; i < of.halves.count; i++)
         GATHER(half, block + 2 * (i * PANEL + column), plain + of.halves.at + 2 * i, row_bytes);
     if (of.bytes.count)
         GATHER(uint8_t, block + bytes_start(format) * PANEL + column, plain + of.bytes.at,
