@@ -43,7 +43,8 @@ class OpenVino(Contestant):
     def __init__(self, setup: Setup) -> None:
         scheduler = genai.SchedulerConfig()
         scheduler.enable_prefix_caching = True
-        properties = {"INFERENCE_NUM_THREADS": setup.threads, **OPENVINO_PROPERTIES}
+        properties = {"INFERENCE_NUM_THREADS": setup.threads}
+        properties |= OPENVINO_PROPERTIES.get(setup.job, {})
         self._lookup = OPENVINO_LOOKUP.get(setup.job, {})
         if self._lookup:
             properties["prompt_lookup"] = True
