@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import json
 import sys
+import zipfile
 from decimal import Decimal
 from random import Random
 
@@ -54,6 +55,51 @@ def data(path, notes=None, **options):
 )
 def test_a_sheet_gives_the_same_rows_however_it_is_laid_out(tmp_path, sheets):
     assert data(workbook(tmp_path / "in.xlsx", **sheets)) == ROWS
+
+
+def merged(path, rows, *ranges):
+    book = openpyxl.load_workbook(workbook(path, data=rows))
+    for cells in ranges:
+        book.active.merge_cells(cells)
+    book.save(path)
+    return path
+
+
+GROUPS = [["product", "text"], ["Kettle", "a"], [None, "b"], [], [None, "c"], [None, "d"]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "ranges"),
+    [
+        (GROUPS, ["A2:A5"]),
+        ([[], *([None, None, *cells] for cells in GROUPS)], ["C3:C6"]),
+        ([["Reviews"], [], *GROUPS], ["A1:B2", "A4:A7"]),
+        # A cell that is merged with the blank row below it makes no second row.
+        (GROUPS, ["A2:A5", "B3:B4"]),
+        # These lie outside the columns that are in use.
+        ([[None, *cells] for cells in GROUPS], ["B2:B5", "A2:A6", "H2:H6"]),
+    ],
+    ids=range(5),
+)
+def test_a_merged_cell_has_its_value_in_each_row_that_it_spans(tmp_path, rows, ranges):
+    found = data(merged(tmp_path / "in.xlsx", rows, *ranges))
+    assert found == [{"product": "Kettle" * (text != "d"), "text": text} for text in "abcd"]
+
+
+def test_a_merged_header_stays_out_of_the_rows(tmp_path):
+    path = merged(tmp_path / "in.xlsx", [["product", "text"], [None, "a"]], "A1:A2")
+    assert data(path) == [{"product": "", "text": "a"}]
+
+
+def test_a_format_whose_merged_cells_are_unknown_is_still_read(tmp_path):
+    pytest.importorskip("python_calamine")
+    cell = '<table:table-cell office:value-type="string" office:string-value="{}"/>'
+    rows = "".join(f"<table:table-row>{cell.format(x)}</table:table-row>" for x in ("text", "a"))
+    with zipfile.ZipFile(tmp_path / "in.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", f'<table:table table:name="data">{rows}</table:table>')
+    assert data(tmp_path / "in.ods") == [{"text": "a"}]
 
 
 def test_the_sheet_that_is_read_is_noted_and_can_be_named(tmp_path):

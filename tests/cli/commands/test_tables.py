@@ -254,6 +254,21 @@ def test_a_job_of_the_first_release_goes_on_with_the_dates_that_it_read(job):
     assert Path("out.jsonl").read_bytes() == whole
 
 
+def test_a_job_of_the_first_release_goes_on_with_the_merged_cells_that_it_read(job):
+    pytest.importorskip("python_calamine")
+    book = openpyxl.Workbook()
+    for cells in (["text", "group"], ["a", "x"], ["b"]):
+        book.active.append(cells)
+    book.active.merge_cells("B2:B3")
+    book.save("in.xlsx")
+    read_as = [{"text": "a", "group": "x"}, {"text": "b", "group": ""}]
+    whole = begun_by_the_first_release(job["batch"], read_as)
+    invoke(*job["batch"], "in.xlsx", "-o", "out.jsonl", "--resume")
+    assert Path("out.jsonl").read_bytes() == whole
+    invoke(*job["batch"], "in.xlsx", "-o", "new.csv")
+    assert [row["group"] for row in rows("new.csv")] == ["x", "x"]
+
+
 @pytest.mark.parametrize("name", ["batch", "embed"])
 def test_a_table_of_the_first_rows_is_completed_by_a_resumed_job(job, name):
     pq.write_table(TYPED, "in.parquet")

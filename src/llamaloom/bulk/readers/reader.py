@@ -63,7 +63,7 @@ class Source:
     encoding: str | None = None
     sheet: str | None = None
     for_old_job: bool = False
-    """Whether to read it as release 0.1 did, to resume a job that it began: see `migration`."""
+    """Whether to read it as an earlier release did, to resume a job that it began."""
     status: os.stat_result | None = None
     """The file as it was when the source was made. No other version of it is read."""
 
@@ -99,7 +99,12 @@ class Source:
     def _rows(self, stream: BinaryIO, note: Callable[[str], None]) -> Iterator[Row]:
         if self._magic().startswith(_WORKBOOKS):
             yield from read_workbook(
-                stream, self.columns, name=self.name, sheet=self.sheet, note=note
+                stream,
+                self.columns,
+                name=self.name,
+                sheet=self.sheet,
+                note=note,
+                fill_merged=not self.for_old_job,
             )
         elif self.sheet is not None:
             raise InputError(f"--sheet is for a workbook, which {self.name} is not.")
@@ -143,9 +148,9 @@ class Source:
     def readings(self) -> Iterator[Source]:
         """This source, then the other ways in which an earlier run may have read its file."""
         yield self
-        if self.is_parquet:
+        if self._magic().startswith((_PARQUET, *_WORKBOOKS)):
             yield replace(self, for_old_job=True)
-        elif self._magic() and not self._magic().startswith(_WORKBOOKS) and not self.encoding:
+        elif self._magic() and not self.encoding:
             is_plain = all(map(migration.is_utf8, self.read(iter)))
             for encoding in () if is_plain else migration.ENCODINGS:
                 yield replace(self, encoding=encoding, for_old_job=True)

@@ -16,6 +16,8 @@ from llamaloom.errors import InputError
 from llamaloom.host import extras
 
 _Cells = tuple[int, list[Any]]
+# For the row in which merged cells begin: each one's place in the row, and its last row.
+_Merged = dict[int, dict[int, int]]
 
 
 def read_workbook(
@@ -25,8 +27,12 @@ def read_workbook(
     name: str,
     sheet: str | None,
     note: Callable[[str], None],
+    fill_merged: bool = True,
 ) -> Iterator[Row]:
-    """The rows of `sheet`, or else of the first visible sheet that has `columns`."""
+    """The rows of `sheet`, or else of the first visible sheet that has `columns`.
+
+    Without `fill_merged`, a cell that is merged over several rows is empty in all but the first.
+    """
     if sys.version_info < (3, 11):
         raise extras.MissingExtraError(
             f"{name} is a workbook, which needs Python 3.11 or later.", remedy="Save it as CSV."
@@ -39,7 +45,8 @@ def read_workbook(
         titles = _titles(book, sheet, name)
         refusals = []
         for title in titles:
-            rows = _numbered(book.get_sheet_by_name(title))
+            found, merged = _loaded(book, title, with_merged=fill_merged)
+            rows = _numbered(found)
             sample = list(itertools.islice(rows, delimited.SAMPLE_LINES))
             lines = [_as_csv(number, cells) for number, cells in sample]
             if header := delimited.find_header(lines, columns, ","):
@@ -49,7 +56,11 @@ def read_workbook(
                     note(
                         f"The header of {name} is on row {header.first}; what is above is skipped."
                     )
-                yield from _under(header, itertools.chain(sample, rows), columns, note)
+                body = _body(header, itertools.chain(sample, rows), note)
+                names = delimited.distinct_names(header, columns)
+                for index, cells in enumerate(_filled(body, merged)):
+                    named = zip(names, cells, header.names, strict=False)
+                    yield Row(index, {key: cell for key, cell, has in named if has or cell != ""})
                 return
             if sample:
                 refusals.append(delimited.missing_header(lines, columns, ",", f"{name} ({title})"))
@@ -80,6 +91,21 @@ def _titles(book: Any, wanted: str | None, name: str) -> list[str]:
     raise InputError(f"{name} has no sheet {wanted!r}. It has {describe_columns(titles)}.")
 
 
+def _loaded(book: Any, title: str, *, with_merged: bool) -> tuple[Any, _Merged]:
+    from python_calamine import MergedCellsNotSupported
+
+    try:
+        sheet = book.get_sheet_by_name(title, load_merged_cells=with_merged)
+    except MergedCellsNotSupported:
+        return _loaded(book, title, with_merged=False)
+    merged: _Merged = {}
+    if with_merged and sheet.start:
+        for (top, left), (bottom, _) in sheet.merged_cell_ranges:
+            # A row's cells begin at the first column that is in use.
+            merged.setdefault(top + 1, {})[left - sheet.start[1]] = bottom + 1
+    return sheet, merged
+
+
 def _numbered(sheet: Any) -> Iterator[_Cells]:
     """The rows that have something in them."""
     for number, cells in enumerate(sheet.iter_rows(), start=1):
@@ -103,19 +129,26 @@ def _as_csv(number: int, cells: list[Any]) -> Line:
     return Line(number, ",".join('"' + str(cell).replace('"', '""') + '"' for cell in cells))
 
 
-def _under(
-    header: delimited.Header,
-    rows: Iterable[_Cells],
-    columns: Sequence[str],
-    note: Callable[[str], None],
-) -> Iterator[Row]:
-    names, given = delimited.distinct_names(header, columns), header.names
-    indexes = itertools.count()
+def _body(
+    header: delimited.Header, rows: Iterable[_Cells], note: Callable[[str], None]
+) -> Iterator[_Cells]:
     for number, cells in rows:
         if number <= header.last:
             continue
         if header.width > 1 and tuple(cells) == header.cells:
             note(f"Line {number} repeats the header and is skipped.")
             continue
-        named = zip(names, cells, given, strict=False)
-        yield Row(next(indexes), {name: cell for name, cell, has in named if has or cell != ""})
+        yield number, cells
+
+
+def _filled(rows: Iterable[_Cells], merged: _Merged) -> Iterator[list[Any]]:
+    """The rows, with a merged cell's value in each one that the cell spans."""
+    spanning: dict[int, tuple[int, Any]] = {}
+    for number, cells in rows:
+        for place, last in merged.get(number, {}).items():
+            if 0 <= place < len(cells):
+                spanning[place] = last, cells[place]
+        for place, (last, value) in spanning.items():
+            if number <= last:
+                cells[place] = value
+        yield cells
