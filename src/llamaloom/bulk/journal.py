@@ -22,6 +22,7 @@ from llamaloom.bulk.output_file import OutputFile
 from llamaloom.bulk.rows import Row
 from llamaloom.errors import InputError, StateError
 from llamaloom.host.files import mode_within, narrow, written_atomically
+from llamaloom.host.json_lines import unbroken
 
 JOB_FORMAT = "llamaloom-batch"
 JOB_VERSION = 2
@@ -35,10 +36,7 @@ _START_OVER = "Pass --overwrite to start again, or choose another output."
 def encode_record(record: Mapping[str, Any]) -> bytes:
     """One output line."""
     text = json.dumps(record, ensure_ascii=False)
-    # These are legal in JSON, but str.splitlines and many editors break lines at them.
-    for separator in "\x85\u2028\u2029":
-        text = text.replace(separator, f"\\u{ord(separator):04x}")
-    return text.encode("utf-8", "backslashreplace") + b"\n"
+    return unbroken(text.encode("utf-8", "backslashreplace")) + b"\n"
 
 
 class Journal:

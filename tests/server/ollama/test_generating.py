@@ -2,14 +2,16 @@
 
 import json
 
+import httpx
 import ollama
 import pytest
 from fastapi.testclient import TestClient
 
 from llamaloom.server import create_app
 from tests.api.conversation.scripts import call
-from tests.server.conftest import CONTEXT, HELLO
+from tests.server.conftest import CONTEXT, HELLO, KEY
 
+AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
 GREEDY = {"temperature": 0, "num_predict": 8}
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"]}
 
@@ -197,3 +199,18 @@ def test_suffix_logprobs_and_a_begun_answer_are_as_on_openais_routes(official, c
     assert (
         begun.prompt_eval_count == official.chat("x", HELLO, options=GREEDY).prompt_eval_count + 2
     )
+
+
+@pytest.mark.parametrize("separator", "\x85\u2028\u2029")
+def test_a_unicode_line_break_does_not_cut_an_event_of_any_stream(scripted, told, separator):
+    text = f"a{separator}b"
+    scripted.say(*[text] * 4)
+    assert "".join(part.response for part in told.generate("x", "Hi", stream=True)) == text
+    for path, fields in {
+        "/v1/chat/completions": {"messages": HELLO},
+        "/v1/messages": {"messages": HELLO, "max_tokens": 20},
+        "/v1/responses": {"input": "Hi"},
+    }.items():
+        body = {"model": "x", "stream": True, **fields}
+        sent = httpx.post(scripted.url + path, json=body, headers=AUTHORIZED, trust_env=False).text
+        assert separator not in sent and json.dumps(separator)[1:-1] in sent

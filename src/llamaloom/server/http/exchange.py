@@ -13,6 +13,7 @@ from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 from llamaloom.host.callers import LOCAL
+from llamaloom.host.json_lines import unbroken
 from llamaloom.server.http.errors import Refusal, refusal_for
 from llamaloom.server.http.limits import KEEP_ALIVE_SECONDS, Limits
 from llamaloom.server.http.wire import Wire
@@ -124,8 +125,9 @@ class Exchange:
 
     async def event(self, frame: bytes) -> None:
         """Send one event. It waits while the client is behind. Several tasks may call it."""
+        body = unbroken(frame)
         async with self._writing:
-            await self._write({"type": "http.response.body", "body": frame, "more_body": True})
+            await self._write({"type": "http.response.body", "body": body, "more_body": True})
             # A burst of events must leave the loop time for other streams, and to see a disconnect.
             await asyncio.sleep(0)
 
