@@ -96,13 +96,18 @@ def test_every_template_of_the_archive_holds_a_chat_or_is_listed(archive, byte_v
     ("source", "expected"),
     [
         ("a{% generation %}{{ messages[0].content }}{% endgeneration %}b", "aHib"),
-        ("{{ strftime_now('%Y') }}", str(datetime.date.today().year)),
         ("{% for n in range(5) %}{% if n == 2 %}{% break %}{% endif %}{{ n }}{% endfor %}", "01"),
         ("{{ {'b': 'é<', 'a': 1} | tojson }}", '{"b": "é<", "a": 1}'),
     ],
 )
 def test_the_extensions_of_transformers_work(byte_vocabulary, source, expected):
     assert rendered(byte_vocabulary(), source) == expected
+
+
+def test_a_template_can_read_the_date(byte_vocabulary):
+    before = datetime.date.today()
+    shown = rendered(byte_vocabulary(), "{{ strftime_now('%Y-%m-%d') }}")
+    assert shown in (str(before), str(datetime.date.today()))
 
 
 def test_a_broken_template_fails_the_chat_and_not_the_loading(byte_vocabulary):
