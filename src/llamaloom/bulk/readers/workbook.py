@@ -57,10 +57,7 @@ def read_workbook(
                         f"The header of {name} is on row {header.first}; what is above is skipped."
                     )
                 body = _body(header, itertools.chain(sample, rows), note)
-                names = delimited.distinct_names(header, columns)
-                for index, cells in enumerate(_filled(body, merged)):
-                    named = zip(names, cells, header.names, strict=False)
-                    yield Row(index, {key: cell for key, cell, has in named if has or cell != ""})
+                yield from _named(header, _filled(body, merged), columns)
                 return
             if sample:
                 refusals.append(delimited.missing_header(lines, columns, ",", f"{name} ({title})"))
@@ -152,3 +149,12 @@ def _filled(rows: Iterable[_Cells], merged: _Merged) -> Iterator[list[Any]]:
             if number <= last:
                 cells[place] = value
         yield cells
+
+
+def _named(
+    header: delimited.Header, rows: Iterable[list[Any]], columns: Sequence[str]
+) -> Iterator[Row]:
+    names = delimited.distinct_names(header, columns)
+    for index, cells in enumerate(rows):
+        named = zip(names, cells, header.names, strict=False)
+        yield Row(index, {name: cell for name, cell, has in named if has or cell != ""})
