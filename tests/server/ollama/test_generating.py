@@ -9,9 +9,9 @@ from fastapi.testclient import TestClient
 
 from llamaloom.server import create_app
 from tests.api.conversation.scripts import call
-from tests.server.conftest import CONTEXT, HELLO, KEY
+from tests.server.conftest import CONTEXT, HELLO
+from tests.server.ollama.conftest import HEADERS
 
-AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
 GREEDY = {"temperature": 0, "num_predict": 8}
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"]}
 
@@ -212,5 +212,5 @@ def test_a_unicode_line_break_does_not_cut_an_event_of_any_stream(scripted, told
         "/v1/responses": {"input": "Hi"},
     }.items():
         body = {"model": "x", "stream": True, **fields}
-        sent = httpx.post(scripted.url + path, json=body, headers=AUTHORIZED, trust_env=False).text
+        sent = httpx.post(scripted.url + path, json=body, headers=HEADERS, trust_env=False).text
         assert separator not in sent and json.dumps(separator)[1:-1] in sent
